@@ -33,6 +33,14 @@ def test_each_alarm_is_raised_once_and_only_for_its_cause(changes, alarms):
     assert [alarm["name"] for alarm in watched(changes).alarms] == alarms
 
 
+@pytest.mark.parametrize(("entropy", "alarms"), [(0.6, []), (0.15, ["entropy_collapse"])])
+def test_a_base_model_that_learns_the_form_of_an_answer_has_not_collapsed(entropy, alarms):
+    watch = Monitor()
+    for update in range(1, 21):
+        watch.see_update(HEALTHY | {"update": update, "entropy": 5.0 if update <= 10 else entropy})
+    assert [alarm["name"] for alarm in watch.alarms] == alarms
+
+
 def test_a_held_out_fall_must_be_beyond_noise():
     monitor = watched({"reward": 0.9})
 

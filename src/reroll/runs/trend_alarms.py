@@ -10,6 +10,8 @@ Summary = dict[str, float]  # some metrics of one round
 WINDOW = 5  # rounds: the first ones are the baseline, and the latest are compared with it
 TASK_WINDOW = 10  # A task has only some of each round's groups, so its figures are noisier.
 ENTROPY_LEFT = 0.2  # The reuse paper's collapse left 0.12 of the entropy.
+# Entropy above this is mostly doubt about an answer's form, which learning should remove. It does not count as a peak.
+MOST_PEAK_ENTROPY = 1.0
 MIN_TOOL_CALLS = 0.05  # an episode, at the start
 TOOL_CALLS_LEFT = 0.2  # as a share of those at the start
 MAX_TRUNCATED = 0.5
@@ -109,7 +111,7 @@ def _about_entropy(trend: Trend) -> dict[str, str]:
     """Return the alarm `entropy_collapse` if little is left of the entropy's early peak."""
     peak = max(summary["entropy"] for summary in trend.first)
     entropy = trend.now("entropy")
-    if entropy >= ENTROPY_LEFT * peak:
+    if entropy >= ENTROPY_LEFT * min(peak, MOST_PEAK_ENTROPY):
         return {}
     message = (
         f"Entropy fell from {peak:.3g} to {entropy:.3g}: the model has all but stopped exploring. "
