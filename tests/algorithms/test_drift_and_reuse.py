@@ -7,8 +7,10 @@ from reroll import InputError
 from reroll.algorithms.drift import Drift, measure_drift
 from reroll.algorithms.gradients import cosine, gradient_noise, sketch
 from reroll.algorithms.ragged import Ragged
-from reroll.algorithms.reuse import ReuseState, reuse_rule
+from reroll.algorithms.reuse import ReuseState
+from reroll.options.training import TrainOptions
 from reroll.reuse_setting import parse_reuse
+from reroll.training.rl.reuse_choice import ReuseChoice
 
 
 def test_worked_drift():
@@ -23,7 +25,8 @@ def test_drift_is_not_clamped_and_does_not_overflow():
 
 def updates_made(rule, signals=(), run_fraction=0.0, max_reuse=8):
     drifts = [*signals, *[Drift(1, 0, 0)] * 100]
-    parsed = reuse_rule(parse_reuse(rule), max_reuse)
+    options = TrainOptions(model="", data="", reward="countdown", reuse=rule, max_reuse=max_reuse)
+    parsed = ReuseChoice.of(options, previous=None).rule(options)
     return next(
         n for n, drift in enumerate(drifts, 1) if parsed.is_spent(ReuseState(n, drift, run_fraction, None))
     )

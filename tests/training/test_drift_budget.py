@@ -1,4 +1,4 @@
-"""The `auto` reuse rule under a fixed budget. test_frugal.py has the budget that finds itself."""
+"""The `auto` reuse rule under a fixed budget. test_auto.py has the budget that finds itself."""
 
 from types import SimpleNamespace
 
@@ -6,7 +6,7 @@ import pytest
 
 import reroll
 from reroll.algorithms.drift import Drift
-from reroll.algorithms.reuse import AUTO_BUDGET, Auto, ReuseState
+from reroll.algorithms.reuse import DriftBudget, ReuseState
 from reroll.options.training import TrainOptions
 from reroll.training.rl.meter import DriftMeter
 from tests import oracle, tiny
@@ -36,17 +36,19 @@ def reuse_of(rule, drifts, now=None, floor=0.0, lag=0):
     ],
 )
 def test_worked_rounds(drifts, now, reuse):
-    assert reuse_of(Auto(6, budget=1.0), drifts, [now]) == reuse
+    assert reuse_of(DriftBudget(6, budget=1.0), drifts, [now]) == reuse
 
 
 def test_the_floor_is_discounted_and_a_lag_is_not():
     # 1.25 times the floor comes off: 0.24 and 0.45 are left, as above.
-    assert reuse_of(Auto(6, budget=1.0), [0, 1.49, 1.7], [1.49], floor=1.0) == 3
-    assert reuse_of(Auto(6, budget=1.0), [0.44, 0.57], lag=2) == 2  # 0.44 × (3/2)², then 0.57 × (4/3)² = 1.01
+    assert reuse_of(DriftBudget(6, budget=1.0), [0, 1.49, 1.7], [1.49], floor=1.0) == 3
+    assert (
+        reuse_of(DriftBudget(6, budget=1.0), [0.44, 0.57], lag=2) == 2
+    )  # 0.44 × (3/2)², then 0.57 × (4/3)² = 1.01
 
 
 def test_a_forward_pass_is_paid_only_where_the_last_round_showed_no_drift():
-    rule, now = Auto(6, budget=1.0), [0.3, 1.5, 0.3]
+    rule, now = DriftBudget(6, budget=1.0), [0.3, 1.5, 0.3]
     assert (reuse_of(rule, [0, 0.3], now), len(now)) == (2, 2)
     assert (reuse_of(rule, [0, 1.5], now), len(now)) == (2, 2)  # the last round's 0.3 stood in
     assert (reuse_of(rule, [0], now), len(now)) == (1, 2)  # and here its 1.5
@@ -59,7 +61,7 @@ def test_on_a_real_model_updates_begin_within_the_budget_and_use_most_of_it(tiny
         model=tiny_model, data=DATA, reward=checksum, kl_coef=0, reuse="auto:0.0004", **options
     )
     assert 2 < run.metrics[-1]["reuse"] < 16
-    assert AUTO_BUDGET / 2 < max(line["kl_token"] for line in run.metrics) < 1.1 * AUTO_BUDGET
+    assert 2e-4 < max(line["kl_token"] for line in run.metrics) < 4.4e-4
 
 
 def checksum(completion_ids):
@@ -69,7 +71,7 @@ def checksum(completion_ids):
 def mean_reuse(model, **options):
     run = reroll.train(
         model=model, data=DATA, reward=checksum,
-        prompts_per_round=8, group_size=4, max_new_tokens=12, rounds=3, kl_coef=0, **options,
+        prompts_per_round=8, group_size=4, max_new_tokens=12, rounds=3, kl_coef=0, reuse="auto:0.0005", **options,
     )  # fmt: skip
     return run.metrics[-1]["reuse"]
 

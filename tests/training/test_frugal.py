@@ -1,125 +1,34 @@
-"""The budget that finds itself, the rate that follows it, and replay, in whole runs."""
+"""`frugal` and replay, in whole runs."""
 
-import random
-import shutil
-from pathlib import Path
-from statistics import fmean, median
-from types import SimpleNamespace
+from statistics import fmean
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import reroll
-from reroll.algorithms.drift import Drift
-from reroll.algorithms.reuse import Auto, Fixed, ReuseState, SelfTuning
+from reroll.algorithms.reuse import Fixed
 from reroll.options.training import TrainOptions
 from reroll.records import Position
 from reroll.training.rl.round import Round
 from reroll.training.rl.schedule import ScheduleConfig, UpdateSchedule
 from tests import oracle, tiny
-from tests.tiers import slow
+from tests.training.letters import of_rounds, train
 from tests.updates import Updates, batch_of
 
-DATA = [{"prompt": "abcdefghi"[n % 9] + "abcdefghi"[n // 9]} for n in range(81)]
 
-
-def count_a(completions):
-    return [text.count("a") / 4 for text in completions]
-
-
-def noise(completion_ids, trainer_state):
-    draw = random.Random(trainer_state.global_step)
-    return [draw.random() for _ in completion_ids]
-
-
-def train(reward=count_a, **options):
-    if not Path("model").exists():
-        tiny.save("model", tiny.model(vocabulary=13), tiny.tokenizer(letters="abcdefghi"))
-    return reroll.train(
-        **{"model": "model", "data": DATA, "max_new_tokens": 6, "kl_coef": 0} | options, reward=reward
-    )
-
-
-def of_rounds(run, name):
-    return [line[name] for line in run.metrics if line["inner_step"] == 0]
-
-
-@pytest.mark.parametrize("precision", ["fp32", slow("bf16")])
-def test_the_budget_grows_on_a_clear_signal_and_not_on_noise(precision):
-    options = {"rounds": 9, "lr": 3e-4, "max_reuse": 8, "precision": precision}
-    clear, noisy, fixed = train(**options), train(noise, **options), train(reuse="auto:0.0004", **options)
-    assert of_rounds(clear, "drift_budget")[-1] > 0.05
-    assert median(of_rounds(noisy, "drift_budget")) == 5e-4
-    assert clear.metrics[-1]["reuse"] > 1.5 * max(run.metrics[-1]["reuse"] for run in (noisy, fixed))
-    assert of_rounds(clear, "reward")[-1] > 1.3 * of_rounds(fixed, "reward")[-1]
-
-
-def spend(rule, drift_of_a_pass, lr_share=1.0, replays=False, parts=1):
-    meter = SimpleNamespace(drift_now=lambda: drift_of_a_pass, rounding_floor=lambda: 0.0)
-    for passes in range(1, 99):
-        is_replay = replays and passes % 2 == 0
-        drift = Drift(1, 0, 0 if is_replay else drift_of_a_pass * (passes - 1 / parts) ** 2)
-        if rule.is_spent(
-            ReuseState(passes, drift, 0.0, meter, 0, parts, lr_share=lr_share, is_of_earlier_round=is_replay)
-        ):
-            break
-    return passes
-
-
-@pytest.mark.parametrize("replays", [False, True])
-@pytest.mark.parametrize(("root", "passes"), [(0.2, 1), (1.4, 1), (1.6, 2), (3.4, 3), (3.6, 4), (30, 16)])
-@pytest.mark.parametrize("parts", [1, 4])
-def test_it_stops_at_the_count_nearest_to_the_budget(root, passes, replays, parts):
-    assert spend(SelfTuning(16, budget=root**2), 1.0, replays=replays, parts=parts) == passes
-
-
-@pytest.mark.parametrize(("root", "passes"), [(1.01, 2), (2.01, 3), (3.01, 4)])
-def test_a_fixed_budget_holds_under_replay(root, passes):
-    assert spend(Auto(16, budget=root**2), 1.0, replays=True) == passes
-
-
-@pytest.mark.parametrize(
-    ("budget", "drift", "lr_share", "factor"),
-    [
-        (5e-4, 5e-4 / 4, 1, 8),  # a pass should spend the least budget
-        (5e-4, 5e-4 / 4, 0.5, 4),  # or what the schedule leaves of it
-        (0.064, 4e-3, 1, 2),  # eight passes should spend a large one
-        (5e-4, 0, 1, 10),  # the limit
-        (5e-4, 1, 1, 4 / 3),  # the most that one round may change
-        (5e-4, float("nan"), 1, 4 / 3),
-    ],
-)
-def test_worked_rates(budget, drift, lr_share, factor):
-    spend(rule := SelfTuning(16, budget=budget, lr_boost=10, lr_factor=4), drift, lr_share)
-    assert rule.lr_factor == pytest.approx(factor)
-
-
-def test_only_lr_boost_moves_the_rate():
-    assert set(of_rounds(train(rounds=3, lr=1e-6, max_reuse=2), "lr")) == {1e-6}
-    boosted = train(rounds=4, lr=1e-6, max_reuse=2, lr_boost=20)
-    assert of_rounds(boosted, "lr") == pytest.approx([1e-6, 3e-6, 9e-6, 2e-5])
-
-
-def flat(completions):
-    return [0] * len(completions)
-
-
-@pytest.mark.parametrize("options", [{"lr_boost": 20, "replay": 2}, {"kl_coef": 0.1}])
-def test_a_round_without_signal_gets_one_update_and_leaves_the_rate_as_it_is(options):
-    assert of_rounds(train(flat, updates=3, lr=1e-6, **options), "lr") == [1e-6] * 3
-
-
-def test_a_loss_of_ones_own_needs_no_advantages_to_be_reused():
-    run = train(flat, loss=lambda inputs: -inputs.logp, updates=3, lr=1e-6)
-    assert [line["inner_step"] for line in run.metrics] == [0, 1, 2]
-
-
-@pytest.mark.parametrize(("change", "lr"), [({}, 9e-6), ({"lr": 5e-6}, 5e-6), ({"lr_boost": 2}, 2e-6)])
-def test_a_resumed_run_takes_a_new_rate_as_it_is_given(change, lr):
-    train(out="run", rounds=2, lr=1e-6, max_reuse=2, lr_boost=20)
-    run = reroll.resume("run", rounds=3, reward=count_a, data=DATA, **change)
-    assert of_rounds(run, "lr")[-1] == pytest.approx(lr)
+def test_frugal_makes_more_and_smaller_updates_than_the_default():
+    same = {
+        "rounds": 4,
+        "prompts_per_round": 16,
+        "group_size": 2,
+        "replay": 0,
+        "optimizer": "adamw",
+        "lr_boost": 50,
+    }
+    default, frugal = train(**same), train(algorithm="frugal", **same)
+    assert frugal.metrics[-1]["reuse"] > 1.2 * default.metrics[-1]["reuse"]
+    assert of_rounds(frugal, "lr")[-1] < 0.8 * of_rounds(default, "lr")[-1]
 
 
 def test_settings_that_undo_frugal_are_named(caplog):
@@ -178,7 +87,7 @@ def test_frugal_resumes_exactly_from_within_a_round(more):
     options = {"algorithm": "frugal", "max_reuse": 5, "lr": 1e-4, **more}
     whole = train(out="whole", rounds=7, **options)
     stop = next(line["update"] for line in whole.metrics if line["round"] > 4 and line["replay_age"])
-    assert of_rounds(whole, "drift_budget")[4] > 5e-4
+    assert of_rounds(whole, "drift_budget")[4] > of_rounds(whole, "drift_budget")[0]
     assert of_rounds(whole, "lr")[4] > 1e-4
     train(out="parts", rounds=7, updates=stop, **options)
     parts = train(out="parts", rounds=7, resume=True, **options)
@@ -200,33 +109,3 @@ def test_pairs_with_equal_rewards_raise_no_alarm_while_others_differ():
     )
     assert fmean(of_rounds(plain, "no_signal")) > 0.9
     assert "no_signal" not in [alarm["name"] for alarm in frugal.info["alarms"]]
-
-
-@pytest.fixture
-def stopped():
-    shutil.copytree(Path(__file__).parent.parent / "fixtures/stopped-v1", ".", dirs_exist_ok=True)
-
-
-def test_a_run_of_version_1_keeps_its_auto_through_every_resume(stopped):
-    for resume in (
-        lambda: reroll.train("rl.toml", out="rl", resume=True),
-        lambda: reroll.train("rl.toml", out="rl", resume=True, updates=11, reuse="auto"),
-        lambda: reroll.resume("rl", updates=13),
-    ):
-        run = resume()
-        assert run.info["options"]["reuse"] == "auto:0.0004"
-        assert "drift_budget" not in run.metrics[-1]
-    assert {change["option"] for change in run.info["changes"]} == {"updates"}
-    assert "drift_budget" in reroll.resume("rl", updates=20, reuse="auto").metrics[-1]
-
-
-def test_a_study_of_version_1_keeps_its_auto_also_in_new_runs(stopped, trials_in_this_process):
-    text = Path("study.toml").read_text().replace("thrice = { reuse = 3 }", "default = {}")
-    for seeds, out, made, reuse in (
-        ([0], "study", 1, "auto:0.0004"),
-        ([0, 1], "study", 2, "auto:0.0004"),
-        ([0], "new", 2, "auto"),
-    ):
-        Path("study.toml").write_text(text.replace("[0]", str(seeds)))
-        assert reroll.study("study.toml", out=out)["made"] == made
-        assert reroll.Run.open(f"{out}/runs/default_seed-{seeds[-1]}").info["options"]["reuse"] == reuse

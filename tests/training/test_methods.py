@@ -265,7 +265,13 @@ def test_references():
 
 
 @pytest.mark.parametrize(
-    ("options", "is_told"), [({}, True), ({"ratio": "token"}, False), ({"precision": "fp16"}, False)]
+    ("options", "is_told"),
+    [
+        ({}, True),
+        ({"ratio": "token"}, False),
+        ({"precision": "fp16"}, False),
+        ({"lr": None, "reuse": "auto"}, False),
+    ],
 )
 def test_rounding_that_moves_long_ratios_is_reported(options, is_told, caplog):
     model = tiny.save("model", tiny.model(initializer_range=0.3, eos_token_id=259))

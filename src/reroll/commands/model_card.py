@@ -13,7 +13,7 @@ from reroll.options.listing import by_topic
 from reroll.reports.verdict import wording
 from reroll.reports.verdict.answered import answer_to
 from reroll.reports.verdict.findings import Findings
-from reroll.runs.advice import about_new_reward
+from reroll.runs.advice import about_new_reward, about_rate
 from reroll.runs.folder import Run
 from reroll.runs.held_out.scores import Evaluation, read_evaluations
 from reroll.runs.migrations import migrated_options
@@ -68,6 +68,8 @@ def model_card(run: Run, update: int, is_adapter: bool, needs_4bit: bool = False
 def _options_at_start(info: dict[str, Any]) -> dict[str, Any]:
     """Return a run's options as it began, by undoing the changes that were made when it was resumed."""
     options = migrated_options(info)
+    if "lr" in info.get("auto_chooses", []):
+        options["lr"] = about_rate(info)
     for change in reversed(info.get("changes", [])):
         options[change["option"]] = change["from"]
     return options

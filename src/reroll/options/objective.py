@@ -60,7 +60,7 @@ class ObjectiveOptions(Options):
         Fact.IN_MODEL_CARD,
         AlsoCalled("importance_sampling_level"),
     ] = "sequence"
-    """A completion has one importance ratio, or each token its own; `sequence-mean` is their geometric mean."""
+    """One importance ratio a `sequence`, one a `token` (as `auto` picks without `lr`), or their geometric mean."""
     aggregate: Annotated[
         Literal["sequence-sum", "sequence-mean", "token-mean", "constant"], Fact.IN_MODEL_CARD
     ] = "sequence-sum"

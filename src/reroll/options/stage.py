@@ -32,7 +32,7 @@ class OptimizerOptions(Options):
     lr: Annotated[
         NonNegative | None, Fact.MAY_BE_STEERED, Fact.IN_MODEL_CARD, Common(7), AlsoCalled("learning_rate")
     ] = None
-    """The peak learning rate. By default it follows the stage and the model's width, times 10 under LoRA."""
+    """The peak learning rate. By default it follows the stage, the model's width and LoRA, or `auto` finds it."""
     optimizer: Annotated[Literal["adamw", "adamw-8bit", "muon"], Fact.IN_MODEL_CARD, AlsoCalled("optim")] = (
         "adamw"
     )

@@ -87,7 +87,7 @@ class TrainOptions(ObjectiveOptions, SamplingOptions, TrainingOptions, TaskListO
     lr_boost: Annotated[
         float, Field(ge=1), needs.AUTO_REUSE, Fact.CORE_OF_ALGORITHM, Fact.MAY_BE_STEERED, Fact.IN_MODEL_CARD
     ] = 1.0
-    """`reuse = auto` may raise the rate to this many times `lr`, where updates fall short of its budget."""
+    """`reuse = auto` may raise the rate to this many times `lr`, or its default, where updates are too small."""
     updates: Count | None = None
     """Optimiser steps to make. 100, unless `rounds` or `epochs` is given."""
     rounds: Annotated[Count | None, Fact.RUN_LENGTH, Fact.MAY_RISE, Fact.MAY_BE_STEERED] = None

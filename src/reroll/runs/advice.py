@@ -48,7 +48,7 @@ def about_dry_run(info: dict[str, Any]) -> str:
     """Return all that a dry run prints: the first prompts, the settings, and the memory that the run would need."""
     lines = [
         *_first_prompts(info),
-        about_settings(info["options"]),
+        about_settings(info),
         *about_tasks(info),
         "\nmemory, GiB",
         *_size_lines(info["memory"]),
@@ -90,12 +90,21 @@ def about_tasks(info: dict[str, Any]) -> list[str]:
     return lines
 
 
-def about_settings(options: dict[str, Any]) -> str:
+def about_rate(info: dict[str, Any]) -> str:
+    """Return a run's learning rate in words, such as `1e-05`, or `auto, up to 1e-05` where `auto` chooses it."""
+    options = info["options"]
+    if "lr" in info.get("auto_chooses", []):
+        return f"auto, up to {options['lr'] * options['lr_boost']:g}"
+    return f"{options['lr']:g}"
+
+
+def about_settings(info: dict[str, Any]) -> str:
     """Return one line on a run's learning rate and the size of its batches."""
+    options = info["options"]
     if "batch_size" in options:  # Only supervised stages have this option.
         batch = f"{options['batch_size']} rows an update"
     elif options.get("tasks"):  # Each task has its own max_new_tokens.
         batch = "{prompts_per_round} prompts × {group_size} a round, reuse {reuse}"
     else:
         batch = "{prompts_per_round} prompts × {group_size} a round, up to {max_new_tokens} new tokens, reuse {reuse}"
-    return f"lr {options['lr']:g}, {batch.format(**options)}, micro-batches of {options['micro_batch_tokens']} tokens"
+    return f"lr {about_rate(info)}, {batch.format(**options)}, micro-batches of {options['micro_batch_tokens']} tokens"

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from reroll.algorithms.batch import Batch
 from reroll.algorithms.drift import Drift
-from reroll.algorithms.reuse import ReuseRule, ReuseState
+from reroll.algorithms.reuse import FreshRound, ReuseRule, ReuseState
 from reroll.records import Position
 from reroll.terminal import log
 from reroll.training.policy import Policy
@@ -54,7 +54,7 @@ class UpdateSchedule:
 
     @property
     def lr_factor(self) -> float:
-        """How far the reuse rule has raised the learning rate."""
+        """What the reuse rule multiplies the learning rate by."""
         return self._rule.lr_factor
 
     @property
@@ -97,7 +97,7 @@ class UpdateSchedule:
         age = self._replay_age(round)  # It is above 0 if this update replayed a past round.
         round.updates += 1
         if round.updates == 1:
-            self._see_first_update(round, metrics["skipped"])
+            self._see_first_update(round, metrics)
 
         if self._is_spent(round, metrics, lr_share, is_replay=age > 0):
             self.round = None
@@ -155,7 +155,7 @@ class UpdateSchedule:
             replays += (round.position.rounds - 2) * replays_a_round
         return replays % len(self._past_rounds) + 1
 
-    def _see_first_update(self, round: Round, was_skipped: bool) -> None:
+    def _see_first_update(self, round: Round, metrics: dict[str, Any]) -> None:
         """After the first update on new rollouts, log the sampler's error, and let the reuse rule adapt."""
         batch = round.batch
         if batch.token_count and batch.sampler_logp is not None and batch.behavior_logp is not None:
@@ -165,10 +165,18 @@ class UpdateSchedule:
             round.metrics.setdefault("sampler_gap", gap)
         if not self._method.objective.sampler_correction:
             batch.sampler_logp = None  # Nothing reads them again, so checkpoints need not store them.
-        if self._gradient_sketches and not was_skipped:
+        if self._gradient_sketches and not metrics["skipped"]:
             weights, gradient = self._gradient_sketches
             mean_length = max(1.0, batch.token_count / max(1, len(batch.rewards)))
-            round.metrics |= self._rule.see_fresh_round(weights, gradient, mean_length, batch.group_rewards())
+            entropy = metrics["entropy"] or 0.0  # It is None if every episode failed.
+            fresh_round = FreshRound(weights, gradient, mean_length, entropy, self._has_signal(round))
+            round.metrics |= self._rule.see_fresh_round(fresh_round)
+
+    def _has_signal(self, round: Round) -> bool:
+        """Whether some advantage of a round is not zero, or a user's loss may need none."""
+        advantages = round.batch.advantages
+        assert advantages is not None
+        return self._method.user_loss is not None or bool(advantages.any())
 
     def _is_spent(self, round: Round, metrics: dict[str, Any], lr_share: float, is_replay: bool) -> bool:
         """Whether to stop training on `round` after this update. The reuse rule is asked only at the end of a pass.
@@ -181,8 +189,6 @@ class UpdateSchedule:
         # After a skipped step, the same weights would give the same gradient again.
         if metrics["skipped"] or not round.batch.token_count:
             return True
-        advantages = round.batch.advantages
-        assert advantages is not None
 
         if is_replay:
             drift = _NO_DRIFT  # The update measured the drift from an earlier round, and not from this one.
@@ -197,7 +203,7 @@ class UpdateSchedule:
             updates_a_pass=self._config.mini_batches,
             lr_share=lr_share,
             is_of_earlier_round=is_replay,
-            has_signal=self._method.user_loss is not None or bool(advantages.any()),
+            has_signal=self._has_signal(round),
         )
         return self._rule.is_spent(state)
 

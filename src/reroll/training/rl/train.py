@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
-from reroll.algorithms.reuse import Fixed, ReuseRule, reuse_rule
+from reroll.algorithms.reuse import Fixed, ReuseRule
 from reroll.algorithms.schedules import LrSchedule
 from reroll.errors import InputError
 from reroll.models.devices import deterministic
@@ -28,6 +28,7 @@ from reroll.training.policy import Policy
 from reroll.training.rl.distillation import Distillation
 from reroll.training.rl.held_out import HeldOut
 from reroll.training.rl.held_out_tasks import HeldOutTasks
+from reroll.training.rl.reuse_choice import ReuseChoice
 from reroll.training.rl.round_log import RoundLog
 from reroll.training.rl.schedule import ScheduleConfig, UpdateSchedule
 from reroll.training.rl.tasks import RunTask, open_tasks
@@ -35,7 +36,6 @@ from reroll.training.rl.trainer import RLTrainer
 from reroll.training.session.session import Session
 from reroll.training.setup.inputs import Inputs
 from reroll.training.setup.job import Job
-from reroll.training.setup.resuming import kept_reuse
 from reroll.training.update.frozen import FrozenModel
 from reroll.training.update.method import Method
 
@@ -47,8 +47,9 @@ def train(options: TrainOptions) -> Run:
     method = Method.of(options)
     with ExitStack() as stack:
         inputs, tasks = open_tasks(options, stack)
-        reuse_setting = kept_reuse(inputs.previous, options)
-        reuse = reuse_rule(reuse_setting, options.max_reuse, options.lr_boost)
+        choice = ReuseChoice.of(options, inputs.previous)
+        reuse = choice.rule(options)
+        method = method.with_ratio(choice.ratio)
         _announce_method(options, reuse)
         stack.enter_context(deterministic(options.deterministic))
 
@@ -66,8 +67,10 @@ def train(options: TrainOptions) -> Run:
             # Tasks that leave their length open settle it again each time, from the same model.
             max_new_tokens=options.max_new_tokens if options.tasks else inputs.setup.max_new_tokens,
             updates=progress.max_updates,
-            reuse=reuse_setting.text,
+            reuse=choice.setting.text,
+            ratio=choice.ratio,
         )
+        job.info["auto_chooses"] = choice.auto_chooses
         if options.dry_run:
             return job.dry_run_of_tasks(_first_prompts(tasks))
         _check_backend(backend, inputs, tasks)

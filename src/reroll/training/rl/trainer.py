@@ -118,7 +118,7 @@ class RLTrainer(Trainer):
 
         # Once, warn if rounding alone would make the importance ratios of whole completions noisy.
         is_corrected = options.is_off_policy and options.correction != "none"
-        if round_number == 1 and is_corrected and options.ratio == "sequence":
+        if round_number == 1 and is_corrected and self.method.objective.ratio == "sequence":
             self.schedule.meter().note_noisy_ratios()
 
     def _seed_user_loss(self) -> None:

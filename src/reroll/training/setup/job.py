@@ -139,7 +139,7 @@ class Job:
     def load(self, kind: type[N]) -> N:
         """Load the model to train as a network of this kind, check its weights, and tune it for the device."""
         display = Display(self.options.command, self.options.quiet or not ranks.is_main())
-        display.say(about_settings(self.info["options"]))
+        display.say(about_settings(self.info))
         for line in about_tasks(self.info):
             display.say(line)
         display.say(

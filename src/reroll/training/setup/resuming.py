@@ -13,10 +13,9 @@ from reroll.options.facts import Fact
 from reroll.options.paths import anchored
 from reroll.options.runs import ResumeOptions
 from reroll.options.stage import TrainingOptions
-from reroll.options.training import TrainOptions
-from reroll.reuse_setting import ReuseSetting, parse_reuse
+from reroll.reuse_setting import parse_reuse
 from reroll.runs.folder import Run
-from reroll.runs.migrations import migrated_info, migrated_options, migrated_reuse
+from reroll.runs.migrations import has_earlier_auto_rule, migrated_info, migrated_options
 from reroll.terminal import log
 from reroll.training.checkpoints import update_of
 from reroll.training.setup.saved_options import options_class
@@ -80,7 +79,10 @@ def changes_since(previous: Run, info: dict[str, Any], update: int) -> list[dict
     history = [
         change | {"update": min(change["update"], update)} for change in previous.info.get("changes", [])
     ]
-    for change in _steered_options(previous, info, update) + _edited_inputs(previous, info):
+    changes = _steered_options(previous, info, update)
+    changes += _new_auto_rule(previous, info, update)
+    changes += _edited_inputs(previous, info)
+    for change in changes:
         history.append(
             {"update": update, "option": change.subject, "from": change.before, "to": change.after}
         )
@@ -115,17 +117,6 @@ def kept_choices(previous: Run | None, options: TrainingOptions, device_type: st
         if options.compile == "auto":
             choices = replace(choices, compile=old_plan["compile"])
     return choices
-
-
-def kept_reuse(previous: Run | None, options: TrainOptions) -> ReuseSetting:
-    """Return the `reuse` setting to train with.
-
-    A resumed run reads the setting as the release that began it did, unless `reroll resume` has passed it.
-    """
-    is_steered = options.is_steered and "reuse" in options.model_fields_set
-    if previous is None or is_steered:
-        return options.reuse
-    return migrated_reuse(options.reuse, previous.info)
 
 
 def _options_with_defaults(run: Run) -> dict[str, Any]:
@@ -253,6 +244,17 @@ def _steered_options(previous: Run, info: dict[str, Any], update: int) -> list[_
             log.warning("From update %d on, %s is %s, and not %s.", update, name, change.after, change.before)
             changes.append(change)
     return changes
+
+
+def _new_auto_rule(previous: Run, info: dict[str, Any], update: int) -> list[_Change]:
+    """Return the change of rule, and warn of it, where a run goes on that an earlier release began under `auto`."""
+    if not has_earlier_auto_rule(previous.info) or not info["auto_chooses"]:
+        return []
+    log.warning(
+        "From update %d on, `auto` finds its budget by the rule of this release. The rate and the ratio stay.",
+        update,
+    )
+    return [_Change("the rule of auto", "that of format version 2", "that of format version 3")]
 
 
 def _edited_inputs(previous: Run, info: dict[str, Any]) -> list[_Change]:

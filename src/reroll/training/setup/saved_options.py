@@ -22,12 +22,13 @@ def options_class(run: Run) -> type[Options]:
 def options_of(run: Run) -> dict[str, Any]:
     """Return the options with which a run can be repeated from any working directory.
 
-    Left out are defaults, Python objects, and options that held for only one command, such as `overwrite`.
+    Left out are defaults, Python objects, what `auto` chose, and options that held for only one command, such as
+    `overwrite`.
     """
     kind = options_class(run)
     saved = migrated_options(run.info)
     preset = ALGORITHMS.get(saved.get("algorithm") or "", {})
-    left_out = {*kind.having(Fact.ONE_COMMAND_LINE), *python_objects(run)}
+    left_out = {*kind.having(Fact.ONE_COMMAND_LINE), *python_objects(run), *run.info.get("auto_chooses", [])}
 
     options = {}
     for name, value in saved.items():

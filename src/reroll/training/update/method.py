@@ -1,6 +1,6 @@
 """From the options to a method: how rewards become advantages, and how advantages become a loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from reroll.algorithms import advantages
@@ -36,6 +36,10 @@ class Method:
             needs_reference=options.needs_reference,
             user_loss=user_loss,
         )
+
+    def with_ratio(self, ratio: str) -> "Method":
+        """Return this method with its importance ratios taken at another level."""
+        return replace(self, objective=replace(self.objective, ratio=ratio))
 
     @property
     def is_dense(self) -> bool:
