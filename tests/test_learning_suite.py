@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from benchmarks.learning.summary import cost_to_reach, learns, share_of_gain
+from benchmarks.learning.figures import cost_to_reach, learns, share_of_gain
 
 
 def ends(*scores, rollouts=400):

@@ -1,1 +1,1 @@
-"""How much is learned from each rollout, on quick tasks that differ in kind. See `__main__.py`."""
+"""How much is learned from each rollout: on tiny models (see `__main__.py`), and in `pretrained` on real ones."""

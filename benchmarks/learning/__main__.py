@@ -19,8 +19,5 @@ if unknown := set(arguments.tasks) - TASKS.keys():
 benches = {name: Bench(TASKS[name], arguments.out / name) for name in arguments.tasks or TASKS}
 for bench in benches.values():
     bench.prepare()
-pretrained = benches.pop("pretrained", None)
-for table in (summary.scores, summary.auto, summary.frugal) if benches else ():
-    print(table(benches), end="\n\n", flush=True)
-if pretrained:
-    print(summary.spot_check(pretrained))
+for make_table in (summary.at_given_rates, summary.with_no_rate):
+    print(make_table(benches), end="\n\n", flush=True)

@@ -105,15 +105,3 @@ def lengths(folder: Path) -> None:
     rows = [{"prompt": f"{a}{b}{n}", "wanted": n} for n in range(1, 10) for a in "abcdef" for b in "abcdef"]
     random.Random(0).shuffle(rows)
     _write(folder, train=rows[64:], test=rows[:64])
-
-
-def pretrained(folder: Path) -> None:
-    name = "EleutherAI/pythia-70m"
-    transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).save_pretrained(
-        folder / "model"
-    )
-    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder / "model")
-    numbers = (f"{number:03}" for number in random.Random(0).sample(range(1000), 1000))
-    # Without the example, one answer in a thousand is right, and a score shows how soon an arm met the first.
-    rows = [{"prompt": f"max 2 7 4 = 7\nmax {' '.join(one)} =", "answer": f" {max(one)}"} for one in numbers]
-    _write(folder, test=rows[:256], train=rows[256:])

@@ -53,8 +53,6 @@ class Task:
     score: str = "pass@1"
     rounds: int = 40
     samples: int = 8  # of each held-out problem
-    seeds: int = 5
-    is_set_aside: bool = False  # first run once the rule and the setting were fixed
 
 
 _ONE_TOKEN = {"reward": exact, "max_new_tokens": 1}
@@ -82,13 +80,10 @@ TASKS = {
         rounds=32, samples=4,
     ),
     "guessing": Task("several turns", starts.guessing, _HIGH, _GAME, score="reward", rounds=32),
-    "sums": Task("sparse verifier", starts.sums, _LOW, _SHORT, is_set_aside=True),
-    "reversal": Task("sparse verifier", starts.reversal, _LOW, _SHORT, is_set_aside=True),
+    "sums": Task("sparse verifier", starts.sums, _LOW, _SHORT),
+    "reversal": Task("sparse verifier", starts.reversal, _LOW, _SHORT),
     "lengths": Task(
         "dense reward with noise", starts.lengths, _HIGH, {"reward": closeness, "max_new_tokens": 12},
-        {"reward": noisy_closeness}, score="reward", is_set_aside=True,
-    ),
-    "pretrained": Task(
-        "Pythia-70M", starts.pretrained, (3e-6, 3e-5), _ONE_TOKEN, rounds=24, samples=4, seeds=1, is_set_aside=True,
+        {"reward": noisy_closeness}, score="reward",
     ),
 }  # fmt: skip

@@ -13,15 +13,15 @@ from benchmarks.learning.tasks import Task
 _RUN = {"kl_coef": 0, "micro_batch_tokens": 8192, "save_every": 10**6, "resume": True, "quiet": True}
 
 
-def measure(task: Task, folder: Path, model: Path, seed: int, in_full: bool) -> dict[str, float]:
-    """`in_full` adds pass@16, and the greedy score."""
+def measure(task: Task, folder: Path, model: Path, seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
-        common = task.options | {"model": model, "data": folder / "test.jsonl", "out": out, "overwrite": True}
-        scores = {"score": reroll.evaluate(**common, samples=task.samples, seed=seed, quiet=True)[task.score]}
-        if in_full:
-            scores["greedy"] = reroll.evaluate(**common, temperature=0, quiet=True)[task.score]
-            scores["pass@16"] = reroll.evaluate(**common, k=16, max_rows=64, seed=seed, quiet=True)["pass@16"]
-    return scores
+        options = task.options | {
+            "model": model,
+            "data": folder / "test.jsonl",
+            "out": out,
+            "overwrite": True,
+        }
+        return {"score": reroll.evaluate(**options, samples=task.samples, seed=seed, quiet=True)[task.score]}
 
 
 def train(
@@ -30,7 +30,6 @@ def train(
     arm: dict[str, Any],
     seed: int,
     stops: Sequence[float] = (1,),
-    in_full: bool = False,
 ) -> list[dict[str, float]]:
     """The run is stopped and scored at these shares of its rollouts."""
     own = {
@@ -48,7 +47,5 @@ def train(
                 name: sum(line[name] for line in run.metrics) for name in ("sample_seconds", "update_seconds")
             }
             counts = {name: run.metrics[-1][name] for name in ("rollouts", "update", "round")}
-            points.append(
-                counts | seconds | measure(task, folder, run.model, seed, in_full and share == stops[-1])
-            )
+            points.append(counts | seconds | measure(task, folder, run.model, seed))
     return points
