@@ -115,27 +115,8 @@ def test_a_run_that_version_1_stopped_resumes(stopped, name, command):
 
 
 @pytest.mark.parametrize("by", ["its command", "resume"])
-@pytest.mark.parametrize("name", ["episodes", "mini-batches", "teacher", "dpo"])
+@pytest.mark.parametrize("name", ["episodes", "auto", "frugal", "mini-batches", "teacher", "dpo"])
 def test_a_run_that_version_2_stopped_resumes(name, by):
-    run = resumed_from_version_2(name, by)
-    assert run.info["changes"] == []
-    assert_ends_as_it_would_have(run, name)
-
-
-@pytest.mark.parametrize("by", ["its command", "resume"])
-@pytest.mark.parametrize("name", ["auto", "frugal"])
-def test_a_run_under_the_auto_of_version_2_goes_on_under_todays_and_records_it_once(name, by):
-    run = resumed_from_version_2(name, by)
-    assert [(change["option"], change["update"]) for change in run.info["changes"]] == [
-        ("the rule of auto", 5)
-    ]
-    assert (run.info["options"]["ratio"], run.info["auto_chooses"]) == ("sequence", ["reuse"])
-    assert min(line["lr"] for line in run.metrics) == 1e-4
-    later_changes = reroll.resume(name, updates=10).info["changes"][1:]
-    assert [change["option"] for change in later_changes] == ["updates"]
-
-
-def resumed_from_version_2(name, by):
     """Each was stopped after five of its nine updates. The callback in own.py checks that it keeps its state."""
     shutil.copytree(FIXTURES / "stopped-v2", ".", dirs_exist_ok=True)
     before = reroll.Run.open(name)
@@ -145,7 +126,8 @@ def resumed_from_version_2(name, by):
     else:
         run = COMMANDS[before.info["command"]](f"{name}.toml", out=name, resume=True)
     assert (run.info["resumed_from"], run.metrics[:5], len(run.metrics)) == (5, logged, 9)
-    return run
+    assert run.info["changes"] == []
+    assert_ends_as_it_would_have(run, name)
 
 
 def test_a_study_that_version_1_stopped_resumes(stopped, trials_in_this_process):

@@ -12,7 +12,7 @@ from benchmarks.learning.tasks import Task
 
 Arm = dict[str, Any]
 Points = list[dict[str, float]]
-SEEDS = (0, 1, 2)
+REUSES = (1, 2, 4, 8, 16)
 STOPS = (0.25, 0.5, 0.75, 1)
 RATES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 
@@ -21,6 +21,7 @@ RATES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 class Bench:
     task: Task
     folder: Path
+    seeds: int = 3
 
     def prepare(self) -> None:
         if not (self.folder / "results").exists():
@@ -44,6 +45,11 @@ class Bench:
     def on_policy_at(self, lr: float) -> list[Points]:
         return self.runs({"lr": lr, "reuse": 1})
 
+    def fixed(self, lr: float) -> dict[int, list[Points]]:
+        """The best count and its neighbours. The score is taken to have one peak, so others are not run."""
+        first = (3, 4) if lr == self.task.rates[0] else (0, 1)
+        return _climb(REUSES, first, lambda reuse: self.runs({"lr": lr, "reuse": reuse}))
+
     def auto(self, lr: float) -> list[Points]:
         return self.runs({"lr": lr, "reuse": "auto"})
 
@@ -55,7 +61,7 @@ class Bench:
         return self.runs({"algorithm": "frugal"}, STOPS)
 
     def _stored(self, name: str, make: Callable[[int], Points]) -> list[Points]:
-        paths = {seed: self.folder / f"results/{name} seed={seed}.json" for seed in SEEDS}
+        paths = {seed: self.folder / f"results/{name} seed={seed}.json" for seed in range(self.seeds)}
         for seed, path in paths.items():
             if not path.exists():
                 path.write_text(json.dumps(make(seed)))

@@ -12,6 +12,7 @@ from benchmarks.learning.figures import (
     learns,
     mean_at_end,
     rollouts,
+    share_of_gain,
     shown,
     table,
 )
@@ -26,20 +27,21 @@ def _score_and_reuse(runs: Runs) -> str:
 
 
 def at_given_rates(benches: dict[str, Bench]) -> str:
-    """`auto` beside on-policy training at the same rate."""
+    """`auto` beside the best fixed reuse at the same rate."""
     rows = []
     for name, bench in benches.items():
-        row: list[object] = [name]
         for rate in bench.task.rates:
-            row += [
-                f"{rate:g}",
-                f"{mean_at_end(bench.on_policy_at(rate)):.3f}",
-                _score_and_reuse(bench.auto(rate)),
-            ]
-        rows.append(row)
-    return table(
-        ["Task", "Low rate", "On-policy", "`auto` (reuse)", "High rate", "On-policy", "`auto` (reuse)"], rows
-    )
+            tried = bench.fixed(rate)
+            count = best_of(tried)
+            auto = bench.auto(rate)
+            share = "no gain to share"
+            if learns(bench.start(), tried[count]):
+                share = shown(draws(share_of_gain, bench.start(), tried[count], auto))
+            on_policy = f"{mean_at_end(bench.on_policy_at(rate)):.3f}"
+            fixed = f"{mean_at_end(tried[count]):.3f} ({count})"
+            rows.append([name, f"{rate:g}", on_policy, fixed, _score_and_reuse(auto), share])
+    header = ["Task", "Rate", "On-policy", "Best fixed (reuse)", "`auto` (mean reuse)", "Share of the gain"]
+    return table(header, rows)
 
 
 def with_no_rate(benches: dict[str, Bench]) -> str:

@@ -1,12 +1,13 @@
 """The evidence on which `auto` sets its budget."""
 
+import random
 from statistics import median
 
 import pytest
 import torch
 
-from reroll.algorithms.agreement import Path, standard_score, whitened
-from reroll.algorithms.auto import Auto
+from reroll.algorithms.agreement import Path, whitened
+from reroll.algorithms.earned_reuse import EarnedReuse, evidence, mean_and_variance, rise
 from reroll.algorithms.gradients import cosine, matrix_sketch
 from reroll.algorithms.reuse import FreshRound
 
@@ -61,23 +62,40 @@ def test_agreement_is_positive_while_descent_goes_on_as_the_weights_went():
 
 
 @pytest.mark.parametrize("size", [1, 1e-4])
-def test_a_worked_score_at_any_size(size):
-    # Differences of 2 give a deviation of √2, which is widened by 3/2.
-    assert standard_score([size * one for one in (2, 4, 2, 4)]) == pytest.approx(4 / (1.5 * 2**0.5))
-    assert standard_score([size * one for one in (4, 2, 0, -2)]) == pytest.approx(-2 / (1.5 * 2**0.5))
+def test_worked_evidence_at_any_size(size):
+    # Differences of 2 give a deviation of √2, widened by 3/2. Each of four rounds gives up 0.3.
+    assert evidence([size * one for one in (2, 4, 2, 4)], 9) == pytest.approx(12 / (1.5 * 2**0.5) - 1.2)
+    assert evidence([size * one for one in (2, 4, 2, 4)], 2) == 2
+    assert evidence([size * one for one in (-2, -4, -2, -4)], 9) == evidence([size, size], 9) == 0
 
 
-@pytest.mark.parametrize(("signal", "least", "most"), [(0.05, 0.05, 0.25), (0, 0, 0.005)])
-def test_a_faint_signal_in_large_bf16_gradients_widens_the_budget_and_noise_does_not(signal, least, most):
-    """Noise in a few strong directions drowns the signal, as it does in a large model. The budget starts at 0.0016."""
-    rule, weights, cosines, last, budgets = Auto(16), normal(4, 384, 640) * 0.02, [], None, []
+def test_pure_noise_is_seldom_taken_for_evidence():
+    """A sum of 5 gives completions of 50 tokens five times the least budget."""
+    draw = random.Random(0)
+    runs = [[draw.gauss(0, 1) for _ in range(30)] for _ in range(300)]
+    sums = [evidence(run[:count], 9) for run in runs for count in range(1, 31)]
+    assert sum(total > 5 for total in sums) / len(sums) < 0.025
+
+
+def test_a_rise_is_a_weighted_sum_of_means_over_its_standard_error():
+    rounds = [mean_and_variance(groups) for groups in ([0, 2], [5, 9], [4, 10])]
+    assert rounds == [[1, 1], [7, 4], [7, 9]]
+    assert rise(rounds) == pytest.approx((7 - 1) / (1 + 9) ** 0.5) == -rise(rounds[::-1])
+    assert rise([]) == rise(rounds[:1]) == rise([[0, 0], [0, 0]]) == 0
+
+
+@pytest.mark.parametrize(("signal", "gain", "budget"), [(0.05, 1, 0.2), (0.05, 0, 0.01), (0, 1, 5e-4)])
+def test_a_faint_signal_in_large_bf16_gradients_is_found_and_trusted_while_it_pays(signal, gain, budget):
+    """Noise in a few strong directions drowns the signal, as it does in a large model."""
+    rule, weights, cosines, last, budgets = EarnedReuse(16), normal(4, 384, 640) * 0.02, [], None, []
     truth = signal * normal(4, 384, 640, seed=1)
     for seed in range(10, 70, 3):
         strong = normal(4, 384, 4, seed=seed) @ normal(4, 4, 640, seed=seed + 1)
         gradient = (truth + strong + 0.1 * normal(4, 384, 640, seed=seed + 2)).bfloat16().float()
         sketches = (torch.stack(list(map(sketch_of, stack))) for stack in (weights, gradient))
-        budgets.append(rule.see_fresh_round(FreshRound(*sketches, length=10, entropy=1))["drift_budget"])
+        rewards = {"": [gain * seed, gain * seed + 1]}
+        budgets.append(rule.see_fresh_round(FreshRound(*sketches, 10, 1.0, rewards))["drift_budget"])
         cosines += [] if last is None else [cosine(gradient.flatten(), last.flatten())]
         weights, last = weights - 1e-6 * gradient, gradient
     assert max(map(abs, cosines)) < 0.005
-    assert least <= median(budgets[10:]) <= most
+    assert median(budgets) == budget

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import reroll
 from reroll.algorithms.auto import Auto
 from reroll.algorithms.drift import Drift
+from reroll.algorithms.earned_reuse import EarnedReuse
 from reroll.algorithms.reuse import DriftBudget, FreshRound, ReuseState
 from reroll.options.training import TrainOptions
 from tests.tiers import slow
@@ -20,14 +21,16 @@ from tests.training.letters import DATA, count_a, noise, of_rounds, train
 
 @pytest.mark.parametrize("precision", ["fp32", slow("bf16")])
 def test_the_budget_grows_on_a_clear_signal_and_not_on_noise(precision):
-    options = {"rounds": 12, "lr": 3e-4, "max_reuse": 8, "precision": precision}
-    clear, noisy = (of_rounds(train(reward, **options), "drift_budget") for reward in (count_a, noise))
-    assert max(clear) > 10 * clear[0]
-    assert median(noisy) < 2 * noisy[0]
+    options = {"rounds": 9, "lr": 3e-4, "max_reuse": 8, "precision": precision}
+    clear, noisy, fixed = train(**options), train(noise, **options), train(reuse="auto:0.0004", **options)
+    assert of_rounds(clear, "drift_budget")[-1] > 0.05
+    assert median(of_rounds(noisy, "drift_budget")) == 5e-4
+    assert clear.metrics[-1]["reuse"] > 1.5 * max(run.metrics[-1]["reuse"] for run in (noisy, fixed))
+    assert of_rounds(clear, "reward")[-1] > 1.3 * of_rounds(fixed, "reward")[-1]
 
 
 def fresh_round(length=1.0, entropy=1.0, has_signal=True):
-    return FreshRound(torch.zeros(1, 2, 2), torch.zeros(1, 2, 2), length, entropy, has_signal)
+    return FreshRound(torch.zeros(1, 2, 2), torch.zeros(1, 2, 2), length, entropy, {}, has_signal)
 
 
 @pytest.mark.parametrize(
@@ -35,9 +38,7 @@ def fresh_round(length=1.0, entropy=1.0, has_signal=True):
     [(16, 2, 0.035), (16, 0.2, 0.0035), (1, 5, 0.25), (10_000, 1, 4e-4)],
 )
 def test_worked_budgets(length, entropy, budget):
-    assert Auto(16, sets_rate=True).see_fresh_round(fresh_round(length, entropy))[
-        "drift_budget"
-    ] == pytest.approx(budget)
+    assert Auto(16).see_fresh_round(fresh_round(length, entropy))["drift_budget"] == pytest.approx(budget)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def test_worked_budgets(length, entropy, budget):
 )
 def test_worked_changes_of_the_budget(allowance, agreement, has_signal, budget):
     path = SimpleNamespace(agreement=lambda *sketches: agreement)
-    rule = Auto(16, sets_rate=True, agreements=[-2, 2, -2], path=path)
+    rule = Auto(16, agreements=[-2, 2, -2], path=path)
     rule.allowance = allowance
     found = rule.see_fresh_round(fresh_round(has_signal=has_signal))["drift_budget"]
     assert found == pytest.approx(budget, rel=0.01)
@@ -77,8 +78,9 @@ def spend(rule, drift_of_a_pass, lr_share=1.0, replays=False, parts=1):
 @pytest.mark.parametrize("replays", [False, True])
 @pytest.mark.parametrize(("root", "passes"), [(0.2, 1), (1.4, 1), (1.6, 2), (3.4, 3), (3.6, 4), (30, 16)])
 @pytest.mark.parametrize("parts", [1, 4])
-def test_it_stops_at_the_count_nearest_to_the_budget(root, passes, replays, parts):
-    assert spend(Auto(16, budget=root**2), 1.0, replays=replays, parts=parts) == passes
+@pytest.mark.parametrize("rule", [Auto, EarnedReuse])
+def test_it_stops_at_the_count_nearest_to_the_budget(root, passes, replays, parts, rule):
+    assert spend(rule(16, budget=root**2), 1.0, replays=replays, parts=parts) == passes
 
 
 @pytest.mark.parametrize(("root", "passes"), [(1.01, 2), (2.01, 3), (3.01, 4)])
@@ -87,21 +89,20 @@ def test_a_fixed_budget_holds_under_replay(root, passes):
 
 
 @pytest.mark.parametrize(
-    ("budget", "drift", "lr_share", "sets_rate", "factor"),
+    ("budget", "drift", "lr_share", "factor"),
     [
-        (0.025, 1e-3, 1, True, 2),  # Five passes spend the budget, as they should.
-        (0.025, 1e-3 / 16, 1, True, 4),  # The rate goes half of the way, in logarithms.
-        (0.025, 1e-3 / 16, 0.25, True, 2),  # A schedule's decay is not undone.
-        (0.001, 1e-3, 1, True, 2),  # A small budget gets fewer passes, and not smaller ones.
-        (0.4, 1e-3, 1, True, 4),  # A large one gets larger passes.
-        (0.025, 0, 1, True, 5),  # This is the limit of `lr_boost`.
-        (0.025, 1, 1, True, 2 / 3),  # This is the most that one round may change.
-        (0.025, float("nan"), 1, True, 2 / 3),
-        (0.025, 1, 1, False, 1),  # A rate that the user gave is never lowered.
+        (0.025, 1e-3, 1, 2),  # Five passes spend the budget, as they should.
+        (0.025, 1e-3 / 16, 1, 4),  # The rate goes half of the way, in logarithms.
+        (0.025, 1e-3 / 16, 0.25, 2),  # A schedule's decay is not undone.
+        (0.001, 1e-3, 1, 2),  # A small budget gets fewer passes, and not smaller ones.
+        (0.4, 1e-3, 1, 4),  # A large one gets larger passes.
+        (0.025, 0, 1, 5),  # This is the limit of `lr_boost`.
+        (0.025, 1, 1, 2 / 3),  # This is the most that one round may change.
+        (0.025, float("nan"), 1, 2 / 3),
     ],
 )
-def test_worked_rates(budget, drift, lr_share, sets_rate, factor):
-    rule = Auto(15, budget=budget, usual_budget=0.025, sets_rate=sets_rate, lr_boost=5, lr_factor=2)
+def test_worked_rates(budget, drift, lr_share, factor):
+    rule = Auto(15, budget=budget, usual_budget=0.025, lr_boost=5, lr_factor=2)
     spend(rule, drift, lr_share)
     assert rule.lr_factor == pytest.approx(factor)
 
@@ -187,6 +188,22 @@ def test_a_resumed_run_may_take_the_rate_from_auto(change, caplog):
     assert {line["lr"] for line in run.metrics[2:]} == {change.get("lr", default)}
     assert run.info["options"]["ratio"] == "token"
     assert ("pass it as --lr" in caplog.text) == ("reuse" in change)
+
+
+@pytest.mark.parametrize(
+    ("budget", "drift", "lr_share", "factor"),
+    [
+        (5e-4, 5e-4 / 4, 1, 8),  # a pass should spend the least budget
+        (5e-4, 5e-4 / 4, 0.5, 4),  # or what the schedule leaves of it
+        (0.064, 4e-3, 1, 2),  # eight passes should spend a large one
+        (5e-4, 0, 1, 10),  # the limit
+        (5e-4, 1, 1, 4 / 3),  # the most that one round may change
+        (5e-4, float("nan"), 1, 4 / 3),
+    ],
+)
+def test_worked_boosts_of_a_given_rate(budget, drift, lr_share, factor):
+    spend(rule := EarnedReuse(16, budget=budget, lr_boost=10, lr_factor=4), drift, lr_share)
+    assert rule.lr_factor == pytest.approx(factor)
 
 
 def test_only_lr_boost_moves_the_rate():

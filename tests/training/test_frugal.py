@@ -87,7 +87,7 @@ def test_frugal_resumes_exactly_from_within_a_round(more):
     options = {"algorithm": "frugal", "max_reuse": 5, "lr": 1e-4, **more}
     whole = train(out="whole", rounds=7, **options)
     stop = next(line["update"] for line in whole.metrics if line["round"] > 4 and line["replay_age"])
-    assert of_rounds(whole, "drift_budget")[4] > of_rounds(whole, "drift_budget")[0]
+    assert of_rounds(whole, "drift_budget")[4] > 5e-4
     assert of_rounds(whole, "lr")[4] > 1e-4
     train(out="parts", rounds=7, updates=stop, **options)
     parts = train(out="parts", rounds=7, resume=True, **options)

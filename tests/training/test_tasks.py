@@ -12,6 +12,7 @@ import torch
 
 import reroll
 from reroll.algorithms.batch import Batch
+from reroll.algorithms.earned_reuse import joint_rise
 from reroll.options.training import TrainOptions
 from reroll.records import Episode, Example, Group, Prompt, Sequence
 from reroll.sampling.builtin import BuiltinSampler
@@ -248,6 +249,12 @@ def test_a_task_s_advantages_are_what_they_would_be_without_the_others(settings)
     mixed = by_group([small[0], large[0], small[1], small[2], large[1]])
     torch.testing.assert_close(mixed[[0, 2, 3]], by_group(small), rtol=0, atol=0)
     torch.testing.assert_close(mixed[[1, 4]], by_group(large), rtol=0, atol=0)
+
+
+def test_a_rise_in_a_small_reward_is_not_drowned_by_a_large_one():
+    rising = [[0.1 * round, 0.01] for round in range(5)]  # Its slope is 1 / sqrt(0.1) standard errors.
+    flat = [[500.0, 10_000.0]] * 5
+    assert joint_rise([rising, flat]) == pytest.approx((10 / 2) ** 0.5)
 
 
 def test_refill_and_length_penalties_go_by_task(train):

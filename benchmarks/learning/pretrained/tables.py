@@ -105,10 +105,10 @@ def savings(benches: Sequence[Bench]) -> str:
 
 
 def gating(benches: Sequence[Bench]) -> str:
-    """Gradient gating beside the default, on the tasks that train the head and have short answers."""
+    """Gradient gating beside the default, on the quickest task."""
     rows = []
     for bench in benches:
-        if bench.task.name in ("largest", "sorting"):
+        if bench.task.name == "largest":
             gated = _points(*bench.gated())
             default = _points(*bench.default())
             final_scores = (shown(draws(mean_at_end, arm)) for arm in (gated, default))

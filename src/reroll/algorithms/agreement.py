@@ -5,7 +5,7 @@ still points along their steps. If they were overused, it points back.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
@@ -15,6 +15,8 @@ from torch import Tensor
 from reroll.algorithms.gradients import cosine
 
 LEAST_AGREEMENTS = 3
+AGREEMENT_MEMORY = 32  # rounds
+_MOST_SCORE = 3.0
 _PATH_DECAY = 0.9
 _NEWTON_SCHULZ_STEPS = 5
 
@@ -59,15 +61,35 @@ class Path:
         descent = -whitened(gradient)
         return cosine(descent.flatten(), self.heading.flatten())
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the sketches of the weights and of their recent movement, for a checkpoint, once there are any."""
+        tensors = {"path/weights": self.weights, "path/heading": self.heading}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
-def standard_score(agreements: Sequence[float]) -> float:
-    """Return the last of the `agreements` in units of their standard deviation, so that their size does not matter.
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Path":
+        """Rebuild a path from the tensors of a checkpoint, which may have none of its own."""
+        path = cls()
+        if "path/weights" in tensors:
+            path.weights = tensors["path/weights"].clone()
+        if "path/heading" in tensors:
+            path.heading = tensors["path/heading"].clone()
+        return path
+
+
+def standard_scores(agreements: Sequence[float]) -> list[float]:
+    """Return the `agreements` in units of their standard deviation, so that their size does not matter.
 
     The deviation comes from successive differences, which a trend hardly moves. It is widened while there are few
-    values, and takes at least `LEAST_AGREEMENTS` of them.
+    values, and takes at least `LEAST_AGREEMENTS` of them. No score is beyond three deviations.
     """
     count = len(agreements)
     # The difference of two independent values has twice the variance of either.
     variance = fmean((earlier - later) ** 2 for earlier, later in pairwise(agreements)) / 2
-    deviation = math.sqrt(variance) * (count - 1) / (count - 2)
-    return agreements[-1] / max(deviation, 1e-12)
+    deviation = max(math.sqrt(variance) * (count - 1) / (count - 2), 1e-12)
+    return [clamp(agreement / deviation, -_MOST_SCORE, _MOST_SCORE) for agreement in agreements]
+
+
+def clamp(value: float, least: float, most: float) -> float:
+    """Return the nearest number to `value` that lies between `least` and `most`."""
+    return min(most, max(least, value))

@@ -1,4 +1,4 @@
-"""`reuse = auto`: the rule that finds a round's budget of drift, and the learning rate that spends it well.
+"""`reuse = auto` with no `lr`: the rule that finds a round's budget of drift, and the rate that spends it well.
 
 A pretrained model learns more from several small steps on a round than from one step that moves it as far. So there
 are two loops. The rate is steered until about five passes spend the budget. The budget follows `agreement`: it grows
@@ -13,26 +13,22 @@ from typing import Any
 
 from torch import Tensor
 
-from reroll.algorithms.agreement import LEAST_AGREEMENTS, Path, standard_score
+from reroll.algorithms.agreement import AGREEMENT_MEMORY, LEAST_AGREEMENTS, Path, clamp, standard_scores
 from reroll.algorithms.reuse import DriftBudget, FreshRound, ReuseState
 
 # A token's budget is the allowance, times the entropy of a token, over the root of the episodes' length. A policy that
 # is nearly sure of itself has more to lose by the same drift, and a long episode has more tokens to go wrong.
 _USUAL_ALLOWANCE = 0.07
-# A rate that the user gave may be all that one update can bear, so there reuse must first be earned.
-_ALLOWANCE_AT_GIVEN_RATE = 0.005
 _LEAST_ALLOWANCE = 0.001
 _MOST_ALLOWANCE = 0.7
 # Small models collapsed near 1 nat a token, and the reuse paper's lost accuracy beyond 30 nats a completion.
 _MOST_NATS_A_TOKEN = 0.25
 _MOST_NATS_AN_EPISODE = 4.0
 
-# Each standard deviation of a round's agreement moves the allowance's logarithm by this much, for up to three of them.
+# Each standard deviation of a round's agreement moves the allowance's logarithm by this much.
 _GROWTH = 0.4
-_MOST_SCORE = 3.0
-# The allowance also goes this share of the way back to its first value, so that noise alone does not carry it far.
+# The allowance also goes this share of the way back to the usual one, so that noise alone does not carry it far.
 _RETURN = 0.1
-_AGREEMENT_MEMORY = 32  # rounds
 
 # The warm-up starts from this share of the default rate.
 _FIRST_LR_FACTOR = 1 / 32
@@ -50,13 +46,11 @@ class Auto(DriftBudget):
     budget: float = 0.0
     usual_budget: float = 0.0
     """What the budget would be at the usual allowance."""
-    allowance: float = field(init=False)
+    allowance: float = _USUAL_ALLOWANCE
     agreements: list[float] = field(default_factory=list)
     """For each recent round, the cosine of its first gradient's descent with the way that the weights had gone."""
     path: Path = field(default_factory=Path)
 
-    sets_rate: bool = False
-    """Whether the user left the rate open. If not, `lr_factor` never falls below 1."""
     lr_boost: float = 1.0
     """The most that `lr_factor` may be."""
     share_of_passes: float = 1 / 3
@@ -64,13 +58,6 @@ class Auto(DriftBudget):
     lr_factor: float = 1.0
     is_warming_up: bool = False
     reads_gradients = True
-
-    def __post_init__(self) -> None:
-        self.allowance = self._first_allowance
-
-    @property
-    def _first_allowance(self) -> float:
-        return _USUAL_ALLOWANCE if self.sets_rate else _ALLOWANCE_AT_GIVEN_RATE
 
     def warm_up(self) -> None:
         """Start from a small rate, which doubles with each pass of the first round until its steps are large enough."""
@@ -89,12 +76,12 @@ class Auto(DriftBudget):
 
     def _follow(self, agreement: float) -> None:
         """Raise the allowance if a round's agreement is positive, and lower it if that is negative."""
-        self.agreements = [*self.agreements, agreement][-_AGREEMENT_MEMORY:]
+        self.agreements = [*self.agreements, agreement][-AGREEMENT_MEMORY:]
         if len(self.agreements) < LEAST_AGREEMENTS:
             return
-        score = _clamp(standard_score(self.agreements), -_MOST_SCORE, _MOST_SCORE)
-        growth = math.exp(_GROWTH * score) * (self._first_allowance / self.allowance) ** _RETURN
-        self.allowance = _clamp(self.allowance * growth, _LEAST_ALLOWANCE, _MOST_ALLOWANCE)
+        score = standard_scores(self.agreements)[-1]
+        growth = math.exp(_GROWTH * score) * (_USUAL_ALLOWANCE / self.allowance) ** _RETURN
+        self.allowance = clamp(self.allowance * growth, _LEAST_ALLOWANCE, _MOST_ALLOWANCE)
 
     def is_spent(self, state: ReuseState) -> bool:
         """Whether to stop training on the present rollouts, since another pass would end further from the budget.
@@ -104,10 +91,6 @@ class Auto(DriftBudget):
         # If all advantages are zero, more passes would only use up updates and coast on the optimiser's momentum.
         if not state.has_signal:
             return True
-        has_all_passes = state.passes >= self.max_reuse
-        is_rate_fixed = not self.sets_rate and self.lr_boost == 1
-        if has_all_passes and is_rate_fixed:
-            return True  # A forecast would decide nothing.
 
         self._count_round(state)
         drift_now = self._forecast(state, updates_ahead=1)
@@ -115,7 +98,7 @@ class Auto(DriftBudget):
         passes = state.passes + state.lag / state.updates_a_pass
         # Drift grows as the square of the passes. One more comes nearer to the budget if half of one stays within it.
         drift_after_half_a_pass = drift_now * (1 + 0.5 / passes) ** 2
-        is_spent = has_all_passes or not self._is_within_budget(drift_after_half_a_pass)
+        is_spent = state.passes >= self.max_reuse or not self._is_within_budget(drift_after_half_a_pass)
 
         wanted_drift = self._wanted_drift_of_a_pass(state.lr_share)
         if is_spent:
@@ -140,8 +123,7 @@ class Auto(DriftBudget):
     def _scale_rate(self, change: float) -> None:
         """Multiply the learning rate by `change`, as far as its limits allow."""
         old_factor = self.lr_factor
-        least_factor = _LEAST_LR_FACTOR if self.sets_rate else 1.0
-        self.lr_factor = _clamp(old_factor * change, least_factor, self.lr_boost)
+        self.lr_factor = clamp(old_factor * change, _LEAST_LR_FACTOR, self.lr_boost)
         # The remembered drift of a first update will stand in for one that is made at the new rate.
         if self.first_step is not None:
             self.first_step *= (self.lr_factor / old_factor) ** 2
@@ -151,7 +133,6 @@ class Auto(DriftBudget):
             "allowance": self.allowance,
             "usual_budget": self.usual_budget,
             "agreements": self.agreements,
-            "sets_rate": self.sets_rate,
             "lr_factor": self.lr_factor,
             "is_warming_up": self.is_warming_up,
         }
@@ -164,23 +145,14 @@ class Auto(DriftBudget):
         self.allowance = state["allowance"]
         self.usual_budget = state["usual_budget"]
         self.agreements = state["agreements"]
-        if (
-            state["sets_rate"] == self.sets_rate
-        ):  # Otherwise the user has just given a rate, which starts as it is.
-            self.lr_factor = min(self.lr_boost, state["lr_factor"])  # `lr_boost` may have been lowered since.
-            self.is_warming_up = state["is_warming_up"]
+        self.lr_factor = min(self.lr_boost, state["lr_factor"])  # `lr_boost` may have been lowered since.
+        self.is_warming_up = state["is_warming_up"]
 
     def tensors(self) -> dict[str, Tensor]:
-        """Return the sketches of the weights and of their recent movement, for a checkpoint, once there are any."""
-        tensors = {"path/weights": self.path.weights, "path/heading": self.path.heading}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return self.path.tensors()
 
     def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        self.path = Path()
-        if "path/weights" in tensors:
-            self.path.weights = tensors["path/weights"].clone()
-        if "path/heading" in tensors:
-            self.path.heading = tensors["path/heading"].clone()
+        self.path = Path.from_tensors(tensors)
 
 
 def _budget(allowance: float, round: FreshRound) -> float:
@@ -198,8 +170,4 @@ def _rate_change(wanted_drift: float, drift: float) -> float:
     if not math.isfinite(drift):
         return 1 / _MOST_RATE_CHANGE  # The update diverged, so the rate falls as fast as it may.
     change = (wanted_drift / max(drift, 1e-12)) ** 0.25
-    return _clamp(change, 1 / _MOST_RATE_CHANGE, _MOST_RATE_CHANGE)
-
-
-def _clamp(value: float, least: float, most: float) -> float:
-    return min(most, max(least, value))
+    return clamp(change, 1 / _MOST_RATE_CHANGE, _MOST_RATE_CHANGE)

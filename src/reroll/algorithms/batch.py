@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby, pairwise
 from os.path import commonprefix
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -119,6 +120,18 @@ class Batch:
         """Each episode's reward, with NaN where it is unscored."""
         values = [math.nan if reward is None else reward for reward in self.rewards]
         return torch.tensor(values, dtype=torch.float64)
+
+    def group_rewards(self) -> dict[str, list[float]]:
+        """For each task, the mean reward of each of its groups that has any."""
+        scored: list[list[float]] = [[] for _ in self.group_sizes]
+        for group, reward in zip(self.group_of_episode.tolist(), self.rewards, strict=True):
+            if reward is not None:
+                scored[group].append(reward)
+        means: dict[str, list[float]] = {}
+        for task, rewards in zip(self.task_of_group, scored, strict=True):
+            if rewards:
+                means.setdefault(task, []).append(fmean(rewards))
+        return means
 
     def task_masks(self) -> list[Tensor]:
         """For each task in the batch, a [groups] mask of the groups that are its own."""

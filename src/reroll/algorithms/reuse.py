@@ -2,12 +2,12 @@
 
 After each pass over a round, a `ReuseRule` reads how far the policy has drifted from the one that drew the round, and
 says whether the round is spent. `Fixed` and `Scheduled` only count passes. `EssBudget` and `KlBudget` stop once the
-drift has crossed a limit. `DriftBudget` forecasts the drift and stops before it would. `Auto`, in auto.py, also finds
-that limit and the learning rate. docs/methods.md has the reasoning.
+drift has crossed a limit. `DriftBudget` forecasts the drift and stops before it would. `Auto` and `EarnedReuse`, in
+files of their own, also find that limit. docs/methods.md has the reasoning.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -65,6 +65,8 @@ class FreshRound:
     """The mean count of trained tokens in an episode."""
     entropy: float
     """The mean entropy of those tokens."""
+    group_rewards: Mapping[str, Sequence[float]]
+    """Each group's mean reward, by task."""
     has_signal: bool = True
 
 

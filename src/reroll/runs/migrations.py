@@ -3,7 +3,6 @@
 Other code reads a stored run through these functions, and so knows only today's format.
 """
 
-import math
 import re
 from typing import Any
 
@@ -32,12 +31,6 @@ def migrated_reuse(reuse: ReuseSetting, info: dict[str, Any]) -> ReuseSetting:
     if reuse.kind == "auto" and migrated_options(info).get("reuse") == AUTO_OF_VERSION_1:
         return parse_reuse(AUTO_OF_VERSION_1)
     return reuse
-
-
-def has_earlier_auto_rule(info: dict[str, Any]) -> bool:
-    """Whether a run last ran under version 2's `auto`, which found its budget in another way than today's."""
-    reuse = migrated_options(info).get("reuse")
-    return reuse is not None and parse_reuse(reuse).kind == "auto" and "auto_chooses" not in info
 
 
 def migrated_info(info: dict[str, Any]) -> dict[str, Any]:
@@ -99,25 +92,12 @@ def migrated_state(state: dict[str, Any]) -> dict[str, Any]:
         return state
     stage = {"lr": None, "kl_coef": None, "replay": [], "replay_rotates": False} | stage
     stage["position"] = _migrated_position(stage["position"])
-    stage["reuse"] = _migrated_reuse_rule(stage["reuse"])
+    if isinstance(stage["reuse"].get("rewards"), list):  # Before version 3, a run had one task.
+        stage["reuse"] = stage["reuse"] | {"rewards": {"": stage["reuse"]["rewards"]}}
     if stage["round"]:
         stage["round"] = _migrated_round(stage["round"])
     stage["replay"] = [_migrated_round(round) for round in stage["replay"]]
     return state | {"stage": stage}
-
-
-def _migrated_reuse_rule(rule: dict[str, Any]) -> dict[str, Any]:
-    """Turn the state of version 2's `auto` into that of today's, with the same budget and the same rate."""
-    if "nats" not in rule:
-        return rule
-    # It kept its budget for a token and for a whole completion. At an entropy of 1, their geometric mean is the same.
-    allowance = math.sqrt(rule["budget"] * rule["nats"])
-    return rule | {
-        "allowance": allowance,
-        "usual_budget": rule["budget"],
-        "sets_rate": False,
-        "is_warming_up": False,
-    }
 
 
 def _migrated_position(position: dict[str, Any]) -> dict[str, Any]:

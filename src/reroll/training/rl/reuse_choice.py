@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from reroll.algorithms.auto import Auto
+from reroll.algorithms.earned_reuse import EarnedReuse
 from reroll.algorithms.reuse import DriftBudget, EssBudget, Fixed, KlBudget, ReuseRule, Scheduled
 from reroll.options.training import TrainOptions
 from reroll.reuse_setting import ReuseSetting
@@ -52,8 +53,10 @@ class ReuseChoice:
         """Build the rule that the setting stands for."""
         setting = self.setting
         match setting.kind:
+            case "auto" if self.sets_rate:
+                return _auto(options)
             case "auto":
-                return self._auto(options)
+                return EarnedReuse(options.max_reuse, lr_boost=options.lr_boost)
             case "drift":
                 return DriftBudget(options.max_reuse, budget=setting.limit)
             case "count":
@@ -65,13 +68,15 @@ class ReuseChoice:
             case "kl":
                 return KlBudget(ceiling=setting.limit, max_reuse=options.max_reuse)
 
-    def _auto(self, options: TrainOptions) -> Auto:
-        rule = Auto(options.max_reuse, sets_rate=self.sets_rate, lr_boost=options.lr_boost)
-        if options.algorithm == "frugal":
-            rule.share_of_passes = _FRUGAL_SHARE_OF_PASSES
-        if self.sets_rate and not options.warmup_updates:
-            rule.warm_up()
-        return rule
+
+def _auto(options: TrainOptions) -> Auto:
+    """Build the rule that sets the rate too."""
+    rule = Auto(options.max_reuse, lr_boost=options.lr_boost)
+    if options.algorithm == "frugal":
+        rule.share_of_passes = _FRUGAL_SHARE_OF_PASSES
+    if not options.warmup_updates:
+        rule.warm_up()
+    return rule
 
 
 def _setting(options: TrainOptions, previous: Run | None) -> ReuseSetting:

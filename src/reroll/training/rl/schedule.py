@@ -169,7 +169,9 @@ class UpdateSchedule:
             weights, gradient = self._gradient_sketches
             mean_length = max(1.0, batch.token_count / max(1, len(batch.rewards)))
             entropy = metrics["entropy"] or 0.0  # It is None if every episode failed.
-            fresh_round = FreshRound(weights, gradient, mean_length, entropy, self._has_signal(round))
+            fresh_round = FreshRound(
+                weights, gradient, mean_length, entropy, batch.group_rewards(), self._has_signal(round)
+            )
             round.metrics |= self._rule.see_fresh_round(fresh_round)
 
     def _has_signal(self, round: Round) -> bool:

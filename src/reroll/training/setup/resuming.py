@@ -15,7 +15,7 @@ from reroll.options.runs import ResumeOptions
 from reroll.options.stage import TrainingOptions
 from reroll.reuse_setting import parse_reuse
 from reroll.runs.folder import Run
-from reroll.runs.migrations import has_earlier_auto_rule, migrated_info, migrated_options
+from reroll.runs.migrations import migrated_info, migrated_options
 from reroll.terminal import log
 from reroll.training.checkpoints import update_of
 from reroll.training.setup.saved_options import options_class
@@ -79,10 +79,7 @@ def changes_since(previous: Run, info: dict[str, Any], update: int) -> list[dict
     history = [
         change | {"update": min(change["update"], update)} for change in previous.info.get("changes", [])
     ]
-    changes = _steered_options(previous, info, update)
-    changes += _new_auto_rule(previous, info, update)
-    changes += _edited_inputs(previous, info)
-    for change in changes:
+    for change in _steered_options(previous, info, update) + _edited_inputs(previous, info):
         history.append(
             {"update": update, "option": change.subject, "from": change.before, "to": change.after}
         )
@@ -244,17 +241,6 @@ def _steered_options(previous: Run, info: dict[str, Any], update: int) -> list[_
             log.warning("From update %d on, %s is %s, and not %s.", update, name, change.after, change.before)
             changes.append(change)
     return changes
-
-
-def _new_auto_rule(previous: Run, info: dict[str, Any], update: int) -> list[_Change]:
-    """Return the change of rule, and warn of it, where a run goes on that an earlier release began under `auto`."""
-    if not has_earlier_auto_rule(previous.info) or not info["auto_chooses"]:
-        return []
-    log.warning(
-        "From update %d on, `auto` finds its budget by the rule of this release. The rate and the ratio stay.",
-        update,
-    )
-    return [_Change("the rule of auto", "that of format version 2", "that of format version 3")]
 
 
 def _edited_inputs(previous: Run, info: dict[str, Any]) -> list[_Change]:
