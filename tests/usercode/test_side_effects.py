@@ -95,7 +95,7 @@ def test_a_rewards_child_has_the_callers_handlers(tiny_model):
         codes.append(child.exitcode)
         return range(len(completions))
 
-    reroll.train(model=tiny_model, reward=reward, **RUN)
+    reroll.train(model=tiny_model, reward=reward, reuse=1, **RUN)
     assert codes == [-signal.SIGTERM] * 2
 
 

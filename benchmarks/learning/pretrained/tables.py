@@ -10,6 +10,7 @@ from benchmarks.learning.figures import (
     cost_to_reach,
     draws,
     gpu_seconds,
+    learns,
     mean_at_end,
     rollouts,
     share_of_gain,
@@ -60,12 +61,15 @@ def scores(benches: Sequence[Bench]) -> str:
             start = _points(bench.start())
             on_policy = _points(*bench.on_policy())
             default = _points(*bench.default())
+            shares = draws(share_of_gain, start, on_policy, default)
+            # The interval of a share means nothing if the baseline's gain may be zero.
+            share = shown(shares) if learns(start, on_policy) else f"{shares[0]:.2f}"
             yield [
                 bench.task.name,
                 f"{mean_at_end(start):.2f}",
                 f"{shown(draws(mean_at_end, on_policy))} at {bench.best_rate():g}",
                 shown(draws(mean_at_end, default)),
-                shown(draws(share_of_gain, start, on_policy, default)),
+                share,
                 _reuse(default),
                 f"{_collapses(bench.on_policy())} and {_collapses(bench.default())}",
             ]
@@ -96,8 +100,8 @@ def savings(benches: Sequence[Bench]) -> str:
         all_times.append(time)
 
     if rows:
-        mean_share = np.exp(np.log(all_shares).mean(axis=0))
-        mean_time = np.exp(np.log(all_times).mean())
+        mean_share = np.prod(all_shares, axis=0) ** (1 / len(rows))
+        mean_time = np.prod(all_times) ** (1 / len(rows))
         rows.append(
             ["Geometric mean", shown(mean_share), f"{mean_time:.1f}" if np.isfinite(mean_time) else ""]
         )
