@@ -10,6 +10,8 @@ Runs = list[list[Point]]
 
 # One H100 at the reuse paper's shape, from docs/gpu.md.
 GPU_SECONDS = {"round": 3.2, "update": 2.8}
+# An arm that never reaches the baseline's score counts as taking this many times its rollouts.
+COST_OF_A_MISS = 2
 _DRAWS = 2000
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from benchmarks.learning.bench import Bench, best_of
 from benchmarks.learning.figures import (
+    COST_OF_A_MISS,
     Runs,
     cost_to_reach,
     draws,
@@ -16,9 +17,6 @@ from benchmarks.learning.figures import (
     shown,
     table,
 )
-
-# An arm that never reaches the baseline's score counts as taking this many times its rollouts.
-_COST_OF_A_MISS = 2
 
 
 def _score_and_reuse(runs: Runs) -> str:
@@ -55,7 +53,7 @@ def with_no_rate(benches: dict[str, Bench]) -> str:
         saving = "on-policy does not learn"
         if learns(start, on_policy):
             shares = draws(partial(cost_to_reach, cost=rollouts), start, on_policy, bench.frugal(), seed=seed)
-            all_shares.append(np.minimum(shares, _COST_OF_A_MISS))
+            all_shares.append(np.minimum(shares, COST_OF_A_MISS))
             saving = shown(shares)
         scores = [f"{mean_at_end(arm):.3f}" for arm in (start, on_policy)]
         rows.append(

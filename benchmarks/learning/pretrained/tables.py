@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.learning.figures import (
+    COST_OF_A_MISS,
     Runs,
     cost_to_reach,
     draws,
@@ -20,9 +21,6 @@ from benchmarks.learning.figures import (
 from benchmarks.learning.pretrained.bench import Bench
 from benchmarks.learning.pretrained.trials import Result
 from reroll.runs.alarms import Monitor
-
-# An arm that never reaches the baseline's score counts as taking this many times its rollouts.
-_COST_OF_A_MISS = 2
 
 
 def _points(*results: Result) -> Runs:
@@ -96,7 +94,7 @@ def savings(benches: Sequence[Bench]) -> str:
         shares = draws(partial(cost_to_reach, cost=rollouts), *arms, seed=seed)
         time = cost_to_reach(*arms, cost=gpu_seconds)
         rows.append([bench.task.name, shown(shares), f"{time:.1f}" if np.isfinite(time) else "not reached"])
-        all_shares.append(np.minimum(shares, _COST_OF_A_MISS))
+        all_shares.append(np.minimum(shares, COST_OF_A_MISS))
         all_times.append(time)
 
     if rows:
