@@ -10,7 +10,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-test-slow: .venv/installed-dev .venv/openenv/installed .venv/gem/installed .venv/verifiers/installed
+test-slow: .venv/installed-dev .venv/openenv/installed .venv/gem/installed .venv/fla/installed .venv/verifiers/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m slow
 
 lint: .venv/installed-dev
@@ -37,6 +37,11 @@ lint: .venv/installed-dev
 # GEM pins older versions of other libraries and of Python. Its games need none of those, so it is installed alone.
 .venv/gem/installed: | .venv/installed
 	$(INSTALL) --target .venv/gem --upgrade --no-deps --ignore-requires-python gem-llm==0.1.0
+	touch $@
+
+# transformers uses fla wherever it is installed, so it stays apart, for the one test that asks for it.
+.venv/fla/installed: | .venv/installed
+	$(INSTALL) --target .venv/fla --upgrade --no-deps fla-core==0.6.2 einops
 	touch $@
 
 # The library verifiers needs an older `openai` than ours, so its episodes run from a virtual environment of their own.

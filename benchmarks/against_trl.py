@@ -10,7 +10,7 @@ from benchmarks.limit import best_rate, necessary_flops
 from benchmarks.measuring import PHASES, hardware, in_new_process, print_table
 from benchmarks.ours import run_ours
 from benchmarks.theirs import run_theirs
-from benchmarks.workloads import CPU_WORKLOADS, QWEN_SHAPE, WORKLOADS, write_random_qwen
+from benchmarks.workloads import CPU_WORKLOADS, QWEN_SHAPE, WORKLOADS, write_random_model
 
 
 def measure(name: str, model: str, micro_batches: list[int], untuned: bool) -> dict[str, Any]:
@@ -74,7 +74,11 @@ def main() -> None:
     parser.add_argument("--untuned", action="store_true", help="also run reroll without its CPU kernels")
     arguments, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as folder:
-        model = write_random_qwen(folder, QWEN_SHAPE) if arguments.model == "random-qwen" else arguments.model
+        model = (
+            write_random_model(folder, "qwen2", QWEN_SHAPE)
+            if arguments.model == "random-qwen"
+            else arguments.model
+        )
         for name in arguments.workloads or CPU_WORKLOADS:
             workload = WORKLOADS[name]
             sizes = arguments.trl_micro_batch or [workload.trl_micro_batch]

@@ -1,4 +1,4 @@
-"""Windows, hybrid models and 4-bit weights: python -m benchmarks.families [windows] [hybrids] [4bit]"""
+"""Sliding windows and 4-bit weights: python -m benchmarks.families [windows] [4bit]"""
 
 import argparse
 import tempfile
@@ -11,19 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import reroll
 from benchmarks.measuring import in_new_process, print_table
 from benchmarks.ours import run_ours
-from benchmarks.theirs import run_theirs
 from benchmarks.workloads import PYTHIA, SMOL
 
 _SHAPE = {
     "vocab_size": 50_304, "hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "head_dim": 64,
     "num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 0, "pad_token_id": 1,
-}  # fmt: skip
-_HYBRIDS: dict[str, dict[str, Any]] = {
-    "lfm2": {"layer_types": ["conv"] * 3 + ["full_attention"]},
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention"] * 3 + ["full_attention"], "linear_num_key_heads": 4,
-        "linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64,
-    },
 }  # fmt: skip
 
 
@@ -53,24 +45,6 @@ def windows() -> None:
     )
 
 
-def hybrids() -> None:
-    rows = []
-    for family, settings in _HYBRIDS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            model = _random_model(folder, family, **settings)
-            ours = in_new_process(run_ours, name="summaries", model=model)
-            theirs = in_new_process(
-                run_theirs, name="summaries", model=model, updates=ours["updates"], micro_batch=2
-            )
-        rows.append(
-            [
-                family,
-                *(f"{x:.2f}" for x in (_seconds(ours), _seconds(theirs), _seconds(theirs) / _seconds(ours))),
-            ]
-        )
-    print_table(["family", "reroll, s", "TRL, s", "times faster"], rows)
-
-
 def digits(completions: list[str]) -> list[float]:
     return [sum(map(str.isdigit, text)) / max(1, len(text)) for text in completions]
 
@@ -94,7 +68,7 @@ def quantized() -> None:
 
 
 def main() -> None:
-    parts = {"windows": windows, "hybrids": hybrids, "4bit": quantized}
+    parts = {"windows": windows, "4bit": quantized}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="by default, all")
     for name in parser.parse_args().parts or parts:

@@ -65,7 +65,7 @@ class Laps:
         self._since = moment
 
 
-def in_new_process(function: Callable[..., Any], **arguments: Any) -> Any:
+def in_new_process(function: Callable[..., Any], timeout: float | None = None, /, **arguments: Any) -> Any:
     """So that each measurement has its own peak memory, and no library warms up for another."""
     module = sys.modules[function.__module__].__spec__
     assert module is not None
@@ -74,7 +74,11 @@ def in_new_process(function: Callable[..., Any], **arguments: Any) -> Any:
         "print(); print(json.dumps(run(**json.load(sys.stdin))))"
     )
     done = subprocess.run(
-        [sys.executable, "-c", script], input=json.dumps(arguments), capture_output=True, text=True
+        [sys.executable, "-c", script],
+        input=json.dumps(arguments),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
     if done.returncode:
         raise RuntimeError(f"{function.__name__} failed:\n{done.stderr[-4000:]}")

@@ -15,7 +15,8 @@ from benchmarks.workloads import PYTHIA, QWEN_SHAPE, SMOL, WORKLOADS, varied_rew
 from reroll.models.devices import Placement
 from reroll.models.loading.source import ModelSource
 from reroll.models.loading.trained import meta_model
-from reroll.models.memory.footprint import MemoryModel, Training, Workload
+from reroll.models.memory.footprint import MemoryModel
+from reroll.models.memory.workload import Training, Workload
 
 
 def estimate_and_peak(model: str, lora_rank: int, quantize: str | None) -> list[float]:

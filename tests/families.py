@@ -70,9 +70,15 @@ FAMILIES = {
     "granitemoe": Family("GraniteMoE", True, GQA | _GRANITE | _LOCAL_EXPERTS),
     "gpt_oss": Family("GPT-OSS", True, _WINDOWED | _LOCAL_EXPERTS),
     "deepseek_v3": Family("DeepSeek-V3", True, _MHA | _LATENT),
-    "lfm2": Family("LFM2", False, GQA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
-    "qwen3_5_text": Family("Qwen3.5", False, _DELTA_NET),
-    "qwen3_next": Family("Qwen3-Next", False, _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "lfm2": Family("LFM2", True, GQA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
+    "lfm2_moe": Family(
+        "LFM2-MoE",
+        True,
+        GQA | _EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "conv_bias": True},
+    ),
+    "qwen3_5_text": Family("Qwen3.5", True, _DELTA_NET),
+    "qwen3_5_moe_text": Family("Qwen3.5-MoE", True, _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "qwen3_next": Family("Qwen3-Next", True, _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16}),
     "granitemoehybrid": Family(
         "Granite 4 hybrid",
         False,

@@ -15,6 +15,7 @@ CPU = Placement(torch.device("cpu"))
 EOS = 2
 _SETTINGS = {name: family.settings for name, family in FAMILIES.items()}
 FAST = ["gpt2", "gpt_neox", *(name for name, family in FAMILIES.items() if family.is_fast)]
+HYBRIDS = ["lfm2", "qwen3_5_text", "qwen3_next"]  # on the fast path
 GENERAL = [name for name in FAMILIES if name not in FAST]
 _SETTINGS["gpt2"] = {"n_embd": 32, "n_layer": 2, "n_head": 4}
 CHAT_TEMPLATE = (
@@ -62,9 +63,17 @@ def model(family="llama", vocabulary=260, seed=0, kind=transformers.AutoModelFor
     }
     settings |= copy.deepcopy(_SETTINGS.get(family, SHAPE)) | {"pad_token_id": None} | overrides
     torch.manual_seed(seed)
-    return kind.from_config(
-        transformers.AutoConfig.for_model(family, vocab_size=vocabulary, **settings)
-    ).eval()
+    module = kind.from_config(transformers.AutoConfig.for_model(family, vocab_size=vocabulary, **settings))
+    remember_for_long(module)
+    return module.eval()
+
+
+def remember_for_long(module):
+    """A new delta rule forgets within a token or two, which would hide a wrong state. Trained ones remember."""
+    for layer in module.modules():
+        if type(layer).__name__.endswith("GatedDeltaNet"):
+            layer.A_log.data = torch.linspace(-6, -1, len(layer.A_log))
+            layer.conv1d.weight.data *= 5
 
 
 def policy(module, words=None, placement=CPU, **options):

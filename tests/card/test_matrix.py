@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import reroll
+from reroll.kernels import fla
 from reroll.models.forward import experts
 from reroll.sampling.builtin import BuiltinSampler
 from tests import oracle, tiny
@@ -28,6 +29,10 @@ DENSE_PARTS = {
     "triton_paged_attention",
     "cuda_graphs",
 }
+
+
+HYBRID_PARTS = DENSE_PARTS | {"triton_state_step"}
+ON_A_T4 = {"triton_draw", "triton_paged_attention", "triton_state_step", "cuda_graphs"}
 
 
 class Kind(NamedTuple):
@@ -44,6 +49,7 @@ WIDTHS = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, 
 ONE_LAYER = WIDTHS | {"num_hidden_layers": 1}
 # Each token goes to both experts. Given a choice, rounding would now and then change it, and a log-prob with it.
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2}
+ONE_STATE = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 64}
 KINDS = {
     "dense": Kind("qwen2", ONE_LAYER, "PackedScorer", "PagedDecoder", DENSE_PARTS),
     # StarCoder2 has PyTorch's LayerNorm, which gives fp32 on a GPU. So in 4 bits, its values come in fp32.
@@ -58,13 +64,26 @@ KINDS = {
         DENSE_PARTS | {"triton_grouped_matmul"},
         1,
     ),
-    "hybrid": Kind(
+    "qwen3.5": Kind("qwen3_5_text", WIDTHS | ONE_STATE, "PackedScorer", "PagedDecoder", HYBRID_PARTS),
+    "qwen3-next": Kind(
         "qwen3_next",
-        WIDTHS | EXPERTS | {"mlp_only_layers": [1], "shared_expert_intermediate_size": 64},
+        WIDTHS | ONE_STATE | EXPERTS | {"mlp_only_layers": [1], "shared_expert_intermediate_size": 64},
+        "PackedScorer",
+        "PagedDecoder",
+        HYBRID_PARTS | {"triton_grouped_matmul"},
+        1,
+    ),
+    "lfm2": Kind(
+        "lfm2", WIDTHS | {"block_auto_adjust_ff_dim": False}, "PackedScorer", "PagedDecoder", HYBRID_PARTS
+    ),
+    "general": Kind(
+        "granitemoehybrid",
+        WIDTHS
+        | {"num_local_experts": 2, "mamba_d_head": 16, "shared_intermediate_size": 64, "logits_scaling": 1.0},
         "PaddedScorer",
         "PaddedDecoder",
         {"triton_head", "triton_grouped_matmul"},
-        1,
+        2,
     ),
 }
 WEIGHTS = {
@@ -162,6 +181,13 @@ def live_a_run(device, kind, weights, precision, parts, **more):
 
     assert (stopped.status, run.status, run.info["resumed_from"]) == ("interrupted", "finished", 1)
     assert (run.info["device"], run.info["precision"]) == (str(device), precision)
+    if (
+        "triton_state_step" in parts
+        and "triton_head" in parts
+        and kind.family != "lfm2"
+        and fla.is_installed()
+    ):
+        parts = parts | {"triton_delta_rule"}
     assert stopped.info["tuned"] == run.info["tuned"] == dict.fromkeys(parts, "on")
     assert len(samplers) == 2
     for sampler in samplers:
@@ -198,14 +224,26 @@ def test_in_bf16_with_tritons_kernels(card, kind, weights):
     live_a_run(card, KINDS[kind], weights, "bf16", KINDS[kind].parts)
 
 
-@pytest.mark.parametrize(("kind", "weights"), [("windowed", "4bit"), ("hybrid", "full")])
+@pytest.mark.parametrize(("kind", "weights"), [("windowed", "4bit"), ("qwen3-next", "full")])
 def test_in_fp16_with_tritons_kernels(card, kind, weights):
     live_a_run(card, KINDS[kind], weights, "fp16", KINDS[kind].parts)
 
 
+@pytest.mark.parametrize(
+    ("kind", "weights"),
+    [("dense", "full"), ("dense", "4bit"), ("experts", "lora"), ("qwen3.5", "lora"), ("lfm2", "full")],
+)
+def test_in_fp16_with_the_kernels_of_a_t4(card, kind, weights, monkeypatch):
+    monkeypatch.setattr("reroll.kernels.tensors.is_before_ampere", lambda device: True)
+    parts = KINDS[kind].parts & ON_A_T4
+    if KINDS[kind].expert_layers:
+        parts -= {"cuda_graphs"}
+    live_a_run(card, KINDS[kind], weights, "fp16", parts)
+
+
 @pytest.mark.parametrize("weights", WEIGHTS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_in_fp16_with_pytorchs_kernels_as_on_a_t4(card, kind, weights):
+def test_in_fp16_with_pytorchs_kernels(card, kind, weights):
     live_a_run(card, KINDS[kind], weights, "fp16", set(), kernels="pytorch")
 
 

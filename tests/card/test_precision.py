@@ -1,10 +1,13 @@
-"""A precision that the card or the model cannot take is refused at the start, with the one to use."""
+"""A precision that the card or the model cannot take is refused at the start, unless the choice was left to us."""
+
+import math
 
 import pytest
 import torch
 import transformers
 
 import reroll
+from reroll.models import devices
 from reroll.models.config import DeviceConfig
 from reroll.models.devices import Placement
 from tests import tiny
@@ -30,7 +33,13 @@ def test_bf16_on_a_card_without_it_is_refused_before_the_model_is_read(t4):
 
 @pytest.mark.parametrize(
     ("device", "precision", "chosen"),
-    [("auto", "auto", "fp32"), ("auto", "fp16", "fp16"), ("cpu", "bf16", "bf16")],
+    [
+        ("auto", "auto", "fp16"),
+        ("auto", "fp32", "fp32"),
+        ("cpu", "auto", "fp32"),
+        ("auto", "fp16", "fp16"),
+        ("cpu", "bf16", "bf16"),
+    ],
 )
 def test_such_a_card_allows_the_other_precisions(t4, device, precision, chosen):
     assert Placement.choose(DeviceConfig(device, precision, "auto", None)).precision == chosen
@@ -83,3 +92,46 @@ def test_an_overflow_that_only_the_data_brings_out_names_fp16(caplog):
         reroll.train(**options, **RL)
     assert reroll.sft(**options).metrics[0]["skipped"]
     assert "may overflow fp16" in caplog.text
+
+
+@pytest.fixture
+def chosen_as_on_a_t4(monkeypatch):
+    """The CPU gets the precision that a T4 would."""
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    monkeypatch.setattr(
+        devices, "_choose_dtype", lambda name, _, real=devices._choose_dtype: real(name, torch.device("cuda"))
+    )
+
+
+@pytest.mark.parametrize(("command", "options"), [(reroll.train, RL), (reroll.sft, {"lora_rank": 2})])
+def test_auto_takes_fp16_unless_the_model_overflows_it(chosen_as_on_a_t4, command, options, caplog):
+    options = options | {"data": PAIRS, "updates": 1}
+    assert command(model=tiny.save("model"), **options).info["precision"] == "fp16"
+    assert "overflows" not in caplog.text
+
+    run = command(model=overflowing(), **options)
+    assert run.info["precision"] == "fp32"
+    assert not run.metrics[0]["skipped"]
+    assert "large overflows fp16, so it runs in fp32" in caplog.text
+
+
+def test_each_other_model_falls_back_by_itself(chosen_as_on_a_t4):
+    assert reroll.Policy.load(overflowing()).network.compute_dtype == torch.float32
+    assert reroll.evaluate(model=overflowing(), data=PAIRS, reward=RL["reward"], max_new_tokens=2, samples=1)
+    scorer = overflowing(kind=transformers.AutoModelForSequenceClassification, num_labels=1)
+    run = reroll.train(model=tiny.save("model"), data=PAIRS, updates=1, **RL | {"reward": f"model:{scorer}"})
+    assert run.info["precision"] == "fp16"
+    assert math.isfinite(run.metrics[0]["reward"])
+
+
+def test_a_run_that_began_in_fp32_stays_so(request):
+    options = {
+        "model": tiny.save("model"),
+        "data": PAIRS,
+        "lora_rank": 2,
+        "out": "run",
+        "lr_schedule": "constant",
+    }
+    reroll.sft(**options, updates=1)
+    request.getfixturevalue("chosen_as_on_a_t4")
+    assert reroll.sft(**options, updates=2, resume=True).info["precision"] == "fp32"

@@ -30,7 +30,8 @@ GRADIENTS = {
     ),
     "whitened": ("gpt_neox", 0, {"advantage": "reinforce++", "correction": "ppo"}, 2, REWARDS),
     "lora": ("llama", 2, {"advantage": "gprs-weighted", "activation_checkpointing": True}, 2, REWARDS),
-    "general path": ("lfm2", 0, {"entropy_coef": 0.1}, 1, REWARDS[:3]),
+    "hybrid": ("qwen3_5_text", 0, {}, 2, REWARDS),
+    "general path": ("falcon_h1", 0, {"entropy_coef": 0.1}, 1, REWARDS[:3]),
     "a rank with no group": ("llama", 0, {}, 1, REWARDS[:3]),
     "a rank with no signal": ("llama", 0, {"kl_coef": 0}, 2, [1.0, 0.1, 0.0, 0.5, 0.5, 0.5]),
 }

@@ -6,6 +6,7 @@ goes to the compiler, with the specialisation that Triton would give it, in plac
 
 import json
 import sys
+from functools import partial
 
 import torch
 import triton
@@ -13,9 +14,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
+from reroll.kernels import tensors
 from reroll.kernels.interface import Distribution, LogitTransform
 from reroll.kernels.kv_cache import PAGE_SIZE
-from reroll.kernels.triton import draw, grouped_matmul, head, packed_attention, paged_attention
+from reroll.kernels.triton import draw, grouped_matmul, head, packed_attention, paged_attention, state_step
 
 # Width, vocabulary, heads, key heads, head size, window and soft cap.
 SHAPES = {
@@ -23,32 +25,54 @@ SHAPES = {
     "Llama 3 8B": (4096, 128_256, 32, 8, 128, 0, None),
     "Gemma 2 9B": (3584, 256_000, 16, 8, 256, 4096, 30.0),
 }
-_TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64", torch.int32: "*i32"}
+_TYPES = {
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.int64: "*i64",
+    torch.int32: "*i32",
+}
 
 
-def launch_all(width, vocab, heads, kv_heads, size, window, softcap):
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
+def empty(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
+
+def launch_products(width, vocab, heads, kv_heads, size, window, softcap):
+    """The kernels that need tensor cores."""
+    half = partial(empty, dtype=torch.bfloat16)
     layer = torch.nn.Linear(width, vocab, bias=False, device="meta", dtype=torch.bfloat16)
-    hidden, targets = empty(3000, width).requires_grad_(), empty(3000, dtype=torch.int64)
-    head.scores(hidden, layer, targets, 1.0, True, torch.bfloat16, LogitTransform(1.0, softcap))[
-        0
-    ].sum().backward()
-    states = [empty(3000, count, size) for count in (heads, kv_heads, kv_heads)]
+    hidden, targets = half(3000, width).requires_grad_(), empty(3000, dtype=torch.int64)
+    logp, _ = head.scores(hidden, layer, targets, 1.0, True, torch.bfloat16, LogitTransform(1.0, softcap))
+    logp.sum().backward()
+    states = [half(3000, count, size) for count in (heads, kv_heads, kv_heads)]
     layout = empty(3000, 5, dtype=torch.int32)
     out, lse = packed_attention.forward(*states, layout, 0.1, window, softcap, None)
     packed_attention.backward(*states, layout, out, lse, out, 0.1, window, softcap)
-    for rows in (4, 1024) if width < 1000 else (4,):  # few rows split their keys, which takes one more kernel
-        draw.draw(empty(rows, width), layer, empty(rows, 2, dtype=torch.float32), Distribution())
-        table, positions = empty(rows, 4096 // PAGE_SIZE, dtype=torch.int32), empty(rows, dtype=torch.int64)
-        paged_attention.attend(
-            *(tensor[:rows] for tensor in states), positions[:2], table, positions, 0.1, window, softcap, None
-        )
+    for rows in (4, 1024) if width < 1000 else (4,):
+        draw.draw(half(rows, width), layer, empty(rows, 2, dtype=torch.float32), Distribution())
     ends = empty(64, dtype=torch.int32)
-    grouped_matmul.weight_gradient(hidden, grouped_matmul.forward(hidden, empty(64, 768, width), ends), ends)
-    for by_count in (False, True):
-        draw.cutoff(empty(4, vocab, dtype=torch.float32), 1, by_count)
+    grouped_matmul.weight_gradient(hidden, grouped_matmul.forward(hidden, half(64, 768, width), ends), ends)
+
+
+def launch_decoding(dtype, width, vocab, heads, kv_heads, size, window, softcap):
+    """The kernels that every card gets. The recurrent ones have the sizes of Qwen3.5's larger models."""
+    half = partial(empty, dtype=dtype)
+    addresses = empty(2, dtype=torch.int64)
+    for rows in (4, 1024) if width < 1000 else (4,):  # few rows split their keys, which takes one more kernel
+        states = [half(rows, count, size) for count in (heads, kv_heads, kv_heads)]
+        table, positions = empty(rows, 4096 // PAGE_SIZE, dtype=torch.int32), empty(rows, dtype=torch.int64)
+        paged_attention.attend(*states, addresses, table, positions, 0.1, window, softcap, None)
+    layer = torch.nn.Linear(width, vocab, bias=False, device="meta", dtype=dtype)
+    draw.draw_from_full_logits(
+        half(4, width), layer, empty(4, 2, dtype=torch.float32), Distribution(0.7, 20, 0.9)
+    )
+
+    slots, keys = empty(4, dtype=torch.int64), half(4, 16, 128)
+    state_step.convolve(half(4, 8192), half(8192, 4), None, addresses, slots)
+    state_step.delta_step(
+        keys, keys, half(4, 32, 128), empty(4, 32, dtype=torch.float32), half(4, 32), addresses, slots
+    )
 
 
 def source_of(kernel, arguments):
@@ -77,10 +101,13 @@ def shared_memory(capability):
         found[model][kernel.__name__] = max(size, found[model].get(kernel.__name__, 0))
 
     JITFunction.run = build
-    # The card with the least memory gets every shape, and the others the one that takes most.
-    for model, shape in list(SHAPES.items())[0 if capability == 89 else -1 :]:
+    tensors.is_before_ampere = lambda device: capability < 80
+    # The cards with the least memory get every shape, and the others the one that takes most.
+    for model, shape in list(SHAPES.items())[0 if capability in (75, 89) else -1 :]:
         found[model] = {}
-        launch_all(*shape)
+        launch_decoding(torch.float16 if capability < 80 else torch.bfloat16, *shape)
+        if capability >= 80:
+            launch_products(*shape)
     return found
 
 

@@ -10,7 +10,7 @@ import pytest
 import reroll.kernels
 
 # The most shared memory that one block may have, in KiB, from the CUDA programming guide.
-LIMITS = {80: 163, 89: 99, 90: 227}
+LIMITS = {75: 64, 80: 163, 89: 99, 90: 227}
 
 
 @pytest.mark.slow
@@ -30,7 +30,9 @@ def test_every_kernel_builds_within_the_cards_shared_memory(request, capability)
         for part in functions
         if re.search(r"-> None:.*?(program_id|_tile\()", part.split("\n\n\n")[0], re.DOTALL)
     }
-    assert len(kernels) >= 9
+    assert len(kernels) >= 11
+    if capability < 80:
+        kernels = {"_attend", "_join_splits", "_bisect_cutoff", "_convolve", "_delta_step"}
     for model, sizes in json.loads(done.stdout).items():
         assert set(sizes) == kernels, model
         assert 0 < max(sizes.values()) <= LIMITS[capability] * 1024, (model, sizes)

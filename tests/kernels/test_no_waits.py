@@ -10,8 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reroll.kernels.interface import Distribution
+from reroll.models.memory.planning import Plan
 from reroll.models.selfcheck.scoring import selfcheck_scoring
 from reroll.options.training import TrainOptions
+from reroll.sampling.builtin import BuiltinSampler
 from reroll.sampling.engine.model_runner import ModelRunner
 from reroll.sampling.engine.paged import PagedDecoder
 from reroll.sampling.interface import Request, SamplingParams
@@ -80,6 +82,9 @@ def test_a_wait_would_be_noticed(device, wait):
         ("qwen2", Distribution()),
         ("llama", Distribution(0)),
         ("gemma3_text", Distribution(0.7, 20, 0.9)),
+        ("qwen3_5_text", Distribution()),
+        ("lfm2", Distribution()),
+        slow("qwen3_next", Distribution()),
         slow("gpt_oss", Distribution()),
         slow("gemma4_text", Distribution()),
     ],
@@ -96,7 +101,9 @@ def test_a_decode_step_never_waits(device, family, distribution):
     assert len(steps) == 2
 
 
-@pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "activation_checkpointing": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"lora_rank": 2, "activation_checkpointing": True}, {"family": "qwen3_5_text"}]
+)
 def test_micro_batches_never_wait(device, options):
     policy, calls = with_triton(**options), []
     settings = {"entropy_coef": 0.1, "correction": "ppo", "micro_batch_tokens": 30}
@@ -149,3 +156,39 @@ def test_micro_batches_of_different_shapes_compile_once(device, count, options, 
     assert counters["stats"]["unique_graphs"] == 2
     # Both layers ran that code every time, and none fell back to running eagerly.
     assert (runs.count(True), runs.count(False)) == ((4 if options else 2) * count, 2 * count)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])
+def test_a_hybrids_compiled_layers_serve_every_shape(device, family, monkeypatch):
+    runs = []
+
+    def counting(graph, inputs):
+        compiled = torch._dynamo.lookup_backend("inductor" if devices.HAS_GPU else "aot_eager")(graph, inputs)
+        return lambda *args: runs.append(graph) or compiled(*args)
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", lambda f, options, real=torch.compile: real(f, backend=counting))
+    monkeypatch.setattr("reroll.sampling.engine.selfcheck._CHECK_LENGTHS", ((31, (3, 3)),))
+    heads = {
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+    }
+    policy = tiny.policy(tiny.model(family, **heads), placement=devices.PLACEMENT)
+    selfcheck_scoring(policy, compile=True)
+    BuiltinSampler(policy, SamplingParams(3), Plan(compile=True))
+    assert {"compiled_layers", "compiled_decode"} < set(policy.selfchecks)
+    assert set(policy.selfchecks.values()) == {"on"}
+
+    calls = set()
+    for seed in range(5):
+        runs.clear()
+        (batch,) = policy.scorer.pack(
+            oracle.ragged_groups(seed, 1 + seed % 3, 1 + seed, prompt=(2, 20)), 1000
+        )
+        policy.score(batch).logp.sum().backward()
+        calls.add(len(runs))
+    # The scan cuts its layer into three compiled parts. A part that fell back to running eagerly would be missing.
+    assert calls == {2 if family == "lfm2" else 4}

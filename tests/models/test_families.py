@@ -60,7 +60,7 @@ def works(train, folder, rank, kind=transformers.AutoModelForCausalLM):
     return run
 
 
-@pytest.mark.parametrize("name", slow_except(["llama", "gemma2", "qwen3_moe", "lfm2"], FAMILIES))
+@pytest.mark.parametrize("name", slow_except(["llama", "gemma2", "qwen3_moe", "lfm2", "falcon_h1"], FAMILIES))
 def test_a_family_has_its_row_in_the_docs(name, train):
     folder = tiny.save("model", tiny.model(name))
     full, adapted = (works(train, folder, rank) for rank in (0, 2))
@@ -138,7 +138,7 @@ def test_a_reward_model_on_a_family_that_has_no_head_for_one(name, rank):
     assert loss < 0.3
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "qwen3_5_text"])
 def test_4_bits_save_the_model_that_was_trained(name, train):
     folder = tiny.save("model", tiny.model(name, hidden_size=64, intermediate_size=64))
     run, logp = train(model=folder, lora_rank=2, quantize="4bit")

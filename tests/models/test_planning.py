@@ -14,8 +14,9 @@ from benchmarks.workloads import QWEN_SHAPE
 from reroll.models.devices import Placement
 from reroll.models.language_model import LanguageModel
 from reroll.models.loading.source import ModelSource
-from reroll.models.memory.footprint import MemoryModel, Training, Workload
+from reroll.models.memory.footprint import MemoryModel
 from reroll.models.memory.planning import Overrides, make_plan
+from reroll.models.memory.workload import Training, Workload
 from tests import tiny
 from tests.tiers import slow
 
@@ -52,7 +53,7 @@ def plan_on(monkeypatch):
         (QWEN, FULL, 16, 8192, True),
         (QWEN, FULL, 24, 4096, False),
         (QWEN, FULL, 80, 32_768, False),
-        (LLAMA, LORA, 24, 2048, True),
+        (LLAMA, LORA, 24, 4096, True),
         (QWEN, None, 24, 32_768, False),
     ],
 )
@@ -96,7 +97,7 @@ def test_an_8b_model_in_4_bits_is_planned_for_a_16_gb_card(dry_run_8b):
         (16, "--max-new-tokens 1024", "--lora-rank 16 --quantize 4bit"),
         slow(24, "--max-new-tokens 1024", "--lora-rank 16"),
         slow(150, "--max-new-tokens 1024", "--optimizer adamw-8bit"),
-        slow(16, "--lora-rank 16 --quantize 4bit --max-new-tokens 16384", "--max-new-tokens 8192"),
+        slow(12, "--lora-rank 16 --quantize 4bit --max-new-tokens 32000", "--max-new-tokens 16000"),
         slow(
             24,
             "--lora-rank 16 --max-new-tokens 2048 --no-activation-checkpointing",
@@ -107,8 +108,26 @@ def test_an_8b_model_in_4_bits_is_planned_for_a_16_gb_card(dry_run_8b):
 def test_what_cannot_fit_is_refused_with_a_remedy_that_does(dry_run_8b, gib, flags, remedy):
     refused = dry_run_8b(*shlex.split(flags), device_memory=gib)
     assert (refused.code, re.search(r"would fit with (.+?) \([\d.]+ GiB", refused.err)[1]) == (2, remedy)
-    kept = re.sub(r"--no-\S+|--max-new-tokens 16384", "", flags)
+    kept = re.sub(r"--no-\S+|--max-new-tokens 32000", "", flags)
     assert dry_run_8b(*shlex.split(f"{kept} {remedy}"), device_memory=gib).json["memory"]["peak_gib"] < gib
+
+
+def test_the_start_says_what_would_be_faster(cli, jsonl, monkeypatch):
+    Qwen2Config(**QWEN_SHAPE).save_pretrained("small")
+    tiny.tokenizer().save_pretrained("small")
+    flags = {
+        "model": "small",
+        "data": jsonl([{"prompt": "a", "answer": 1}]),
+        "reward": "math",
+        "dry_run": True,
+    }
+    assert "faster" not in (roomy := cli("train", device_memory=40, **flags).err)
+    assert "--lora-rank" not in roomy
+
+    monkeypatch.setattr("reroll.kernels.tensors.is_before_ampere", lambda device: True)
+    on_a_t4 = cli("train", device_memory=14.5, **flags).err
+    assert "compute capability 8.0 or above" in on_a_t4
+    assert "--lora-rank 16 would fit without checkpointing" in on_a_t4
 
 
 def test_adapters_on_experts_are_counted():
@@ -160,7 +179,7 @@ def test_a_resumed_run_keeps_its_micro_batch_even_one_that_was_halved(tiny_model
 
 def test_compile_is_refused_or_explained_where_it_cannot_apply(cli, jsonl, caplog):
     flags = {
-        "model": tiny.save("model", tiny.model("lfm2")),
+        "model": tiny.save("model", tiny.model("falcon_h1")),
         "data": jsonl([{"prompt": "a", "completion": "b"}]),
     }
     assert "auto, true or false" in cli("sft", compile="always", **flags).err

@@ -1,4 +1,4 @@
-"""Recurrent and hybrid models: their path in half precision, their memory, and what the user is told."""
+"""Recurrent layers that run their own code: their path in half precision, their memory, and what the user is told."""
 
 import importlib.util
 from dataclasses import replace
@@ -12,19 +12,16 @@ from reroll.models.forward.probe import probe
 from reroll.models.forward.runtime import Runtime
 from reroll.models.forward.scorers import PaddedScorer, RowScorer
 from reroll.models.loading.source import open_source
-from reroll.models.memory.footprint import MemoryModel, Training, Workload
+from reroll.models.memory.footprint import MemoryModel
+from reroll.models.memory.workload import Training, Workload
 from reroll.records import TokenGroup
 from tests import tiny
 
 BF16 = Placement(torch.device("cpu"), torch.bfloat16)
 # With the head and state sizes of published models.
 SHAPES = {
-    "qwen3_5_text": {
-        "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 2,
-    },
     "falcon_h1": {"mamba_n_heads": 2, "mamba_d_head": 32, "mamba_d_state": 128, "mamba_chunk_size": 128},
     "mamba": {"state_size": 16},
-    "lfm2": {},
 }  # fmt: skip
 
 
@@ -37,7 +34,7 @@ def test_a_hybrid_is_batched_in_half_precision(family, rank):
 
 
 def test_a_hybrid_that_waits_on_the_host_to_be_sharded_is_batched():
-    module = tiny.model("lfm2")
+    module = tiny.model("falcon_h1")
     elsewhere = Placement(torch.device("meta"), torch.bfloat16, shard=True)
     runtime = Runtime(module, open_source(module, tiny.tokenizer()), elsewhere, torch.bfloat16)
     assert probe(runtime, is_classifier=False, longest=100).can_pad
@@ -49,7 +46,7 @@ def test_a_model_that_cannot_be_batched_is_told_why(monkeypatch, caplog):
         return real(scorer, batch).roll(1, 0)
 
     monkeypatch.setattr(PaddedScorer, "hidden_states", shifted)
-    assert type(tiny.policy(tiny.model("lfm2")).scorer) is RowScorer
+    assert type(tiny.policy(tiny.model("falcon_h1")).scorer) is RowScorer
     assert "padding changes its outputs, so it runs a row at a time" in caplog.text
 
 
@@ -67,11 +64,11 @@ def install(monkeypatch, *modules):
 @pytest.mark.parametrize(
     ("family", "installed", "missing"),
     [
-        ("qwen3_5_text", [], "flash-linear-attention causal-conv1d"),
-        ("qwen3_next", ["fla"], "causal-conv1d"),
+        ("olmo_hybrid", [], "flash-linear-attention causal-conv1d"),
+        ("olmo_hybrid", ["fla"], "causal-conv1d"),
         ("nemotron_h", [], "mamba-ssm causal-conv1d"),
         ("mamba", ["causal_conv1d"], "mamba-ssm"),
-        ("lfm2", ["causal_conv1d"], None),
+        ("mamba", ["causal_conv1d", "mamba_ssm"], None),
     ],
 )
 def test_the_notice_names_the_kernels_that_are_missing(family, installed, missing, monkeypatch, caplog):
@@ -114,11 +111,11 @@ def test_the_estimate_is_near_what_autograd_keeps(family):
 
 
 def test_fused_kernels_lower_the_estimate_on_a_gpu_only(monkeypatch):
-    module = tiny.model("qwen3_5_text", **SHAPES["qwen3_5_text"])
+    module = tiny.model("falcon_h1", **SHAPES["falcon_h1"])
     gpu = replace(BF16, device=torch.device("cuda"))
     install(monkeypatch)
     plain = memory_model(module, gpu).sizes.recurrent
-    install(monkeypatch, "fla")
+    install(monkeypatch, "mamba_ssm")
     assert memory_model(module).sizes.recurrent == plain
     assert 0 < memory_model(module, gpu).sizes.recurrent.kept < plain.kept
 

@@ -152,7 +152,7 @@ def test_attention_work_follows_the_rows_and_not_the_packed_length():
         (batch,) = pack_groups(
             [TokenGroup([1] * 20, [[row] * 300 for row in range(size)])], 10**6, torch.device("cpu")
         )
-        return sum(tiles.queries.numel() * tiles.keys.shape[1] for tiles in batch.attention.batches)
+        return sum(tiles.queries.numel() * tiles.keys.shape[1] for tiles in batch.layer_kernels.batches)
 
     assert area(16) == 8 * area(2)
 

@@ -24,7 +24,9 @@ KERNELS = ["triton_packed_attention", "triton_head", "triton_draw", "triton_page
 
 def selfchecked(compile=False, placement=devices.PLACEMENT, family="qwen2", **options):
     """Each part's outcome, after a look at whether what is left samples and scores rightly."""
-    module = tiny.model(family, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, **options)
+    module = tiny.model(
+        family, **{"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1} | options
+    )
     policy = tiny.policy(module, placement=placement)
     selfcheck_scoring(policy, compile)
     (rows,) = BuiltinSampler(policy, SamplingParams(3), Plan(compile=compile)).sample(
@@ -83,6 +85,16 @@ def another_rows_pages(real):
     return lambda cache, table, positions: real(cache, table.flip(0), positions)
 
 
+def test_a_hybrid_whose_step_mixes_up_its_slots_samples_without_it_and_without_graphs(triton, monkeypatch):
+    def step(cache, slots, real=triton.KERNELS.state_step):
+        return real(cache, slots.flip(0))
+
+    monkeypatch.setattr(triton, "KERNELS", replace(triton.KERNELS, state_step=step))
+    outcomes = selfchecked(family="qwen3_5_text", num_hidden_layers=2)
+    assert list(off(outcomes)) == ["triton_state_step"]
+    assert "cuda_graphs" not in outcomes
+
+
 @pytest.mark.parametrize(
     ("kernel", "fault", "reason"),
     [
@@ -106,7 +118,7 @@ def test_a_kernel_that_disagrees_is_left_out_and_the_others_stay(
 
 
 def test_kernels_that_fail_to_build_are_left_out(triton, monkeypatch, caplog):
-    monkeypatch.setattr(triton, "KERNELS", type(triton.KERNELS)(*[out_of_shared_memory] * 5))
+    monkeypatch.setattr(triton, "KERNELS", type(triton.KERNELS)(*[out_of_shared_memory] * 7))
     assert list(off(selfchecked())) == KERNELS
     assert caplog.text.count("failed to build or run (RuntimeError: out of resource: shared memory)") == 4
 
@@ -156,7 +168,8 @@ def test_pytorchs_kernels_can_be_asked_for(device, caplog):
     ("machine", "reason"),
     [
         ({}, None),
-        ({"capability": (7, 5)}, "compute capability 8.0"),
+        ({"capability": (7, 5)}, None),
+        ({"capability": (6, 0)}, "compute capability 7.0"),
         ({"dtype": torch.float32}, "--precision bf16"),
         ({"hip": "7.1"}, "for NVIDIA GPUs"),
         ({"device": "mps"}, "for NVIDIA GPUs"),
@@ -181,7 +194,7 @@ def test_the_check_allows_for_a_pretrained_models_rounding_in_bf16(name):
     assert parts.passes({}, "pytorch", scoring._ScoringCheck(policy.runtime, has_head=True).run)
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "falcon_h1"])
 def test_no_attention_call_may_go_to_cudnn(family, monkeypatch):
     allowed = []
 

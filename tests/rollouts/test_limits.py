@@ -32,7 +32,7 @@ class Dice:
         Dice.open_now -= 1
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "lfm2", "falcon_h1"])
 def test_a_seed_gives_the_same_episodes_at_any_concurrency(family):
     words = tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE)
     model = tiny.save("model", tiny.model(family, vocabulary=len(words)), words)

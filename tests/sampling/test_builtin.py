@@ -80,7 +80,7 @@ def test_a_prompt_is_run_once_and_finished_rows_leave():
     )
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "lfm2", "falcon_h1"])
 def test_a_checkpoints_generation_settings_are_ignored(family):
     module = tiny.with_fixed_logits([0.0] * 100, family, tie_word_embeddings=False)
     module.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0)
@@ -103,7 +103,7 @@ def test_sampler_policy_and_reference_share_the_temperature():
         assert policy.log_probs(batches, 2, temperature=0.5).exp().tolist() == pytest.approx([0.2, 0.8])
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "lfm2", "falcon_h1"])
 def test_diverged_weights_stop_the_sampler(family):
     policy = tiny.policy(tiny.model(family))
     policy.module.lm_head.weight.data[7] = math.nan

@@ -1,5 +1,6 @@
 """The engine under a small cache, with paused rows, and with the fixed shapes that CUDA graphs need."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from reroll.kernels.kv_cache import PAGE_SIZE
 from reroll.sampling.engine.model_runner import ModelRunner
 from reroll.sampling.engine.paged import PagedDecoder
 from reroll.sampling.interface import Request, SamplingParams
+from reroll.sampling.rows import new_rows
 from reroll.sampling.stopping import StopCriteria
 from tests import devices, oracle, tiny
 
@@ -181,3 +183,13 @@ def test_decode_graphs_follow_new_weights_a_new_cache_and_later_turns(device, fa
         held += [torch.full((2**size,), torch.nan, device=device) for size in range(8, 18)]
         oracle.drift(module, 0.05)
         policy.module.load_state_dict(module.state_dict())
+
+
+def test_a_rows_random_numbers_are_its_share_of_the_seeds_and_are_made_as_it_goes():
+    all_at_once = np.random.default_rng(7).random((3, 900, 2), np.float32)
+    for row, expected in zip(new_rows(Request([5], 3, seed=7), 900), all_at_once, strict=True):
+        in_steps = [row.uniforms.of_tokens(start, 9) for start in range(0, 900, 9)]
+        assert np.array_equal(np.concatenate(in_steps), expected)
+
+    (row,) = new_rows(Request([5], 1, seed=7), max_new_tokens=10**12)
+    assert np.array_equal(row.uniforms.of_tokens(0, 5), all_at_once[0, :5])

@@ -284,10 +284,14 @@ class PretendModel:
         self.pages = {}
 
     def step(self):
-        admitted, copies = self.scheduler.admit()
-        self.pages |= {target: dict(self.pages[source]) for source, target in copies}
-        if not admitted:
+        admission = self.scheduler.admit()
+        if not admission.rows:
             self.scheduler.reserve(1)
+        return self.run(admission)
+
+    def run(self, admission):
+        admitted = admission.rows
+        self.pages |= {target: dict(self.pages[source]) for source, target in admission.copies}
         rows = admitted or self.scheduler.running
         for row in rows:
             history = row.prompt.ids + row.ids
@@ -298,8 +302,7 @@ class PretendModel:
             row.ids.append(self.rng.choice([0, 0, 0, 1]))
         self.scheduler.note_read(admitted)
         stopped = [row for row in rows if not row.turn_room]
-        self.scheduler.pause(stopped)
-        return stopped
+        return self.scheduler.pause(stopped)
 
     def check(self, rows, total_pages):
         """Every row sees its own tokens, and every page is in exactly one of the cache's states."""
@@ -316,6 +319,43 @@ class PretendModel:
         for page in cache._tree.values():
             assert page.parent is cache._root or cache._tree[page.parent.number] is page.parent
 
+    def meet_any_traffic(self, total_pages):
+        """Add, resume, release and step rows at random, with a check after each."""
+        scheduler = self.scheduler
+        rng = self.rng
+        histories = [[-1], [-2]]  # Python gives these the same hash.
+        live = []
+        paused = []
+
+        for _ in range(400):
+            action = rng.random()
+            if action < 0.15 and len(live) < 12:
+                history = rng.choice(histories)
+                kept = rng.choice([len(history), PAGE_SIZE, rng.randint(1, len(history))])
+                prompt = history[:kept] + [rng.randrange(2)] * rng.choice([0, 0, 1, 10, 40])
+                rows = new_rows(
+                    Request(prompt[:130], rng.randint(1, 3), 0, turn_limit=rng.randint(1, 20)), 60
+                )
+                scheduler.add(rows)
+                live += rows
+            elif action < 0.2 and paused and paused[0].room > 9:
+                row = paused.pop(0)
+                row.give([1] * rng.randrange(9))
+                scheduler.resume(row)
+            elif action < 0.4 and live:
+                row = rng.choice(paused if paused and action < 0.37 else live)
+                histories.append(row.prompt.ids + row.ids)
+                scheduler.release(row)
+                live.remove(row)
+                paused = [other for other in paused if other is not row]
+            elif scheduler.waiting or scheduler.running:
+                paused += self.step()
+            self.check(live, total_pages)
+
+        for row in live:
+            scheduler.release(row)
+        assert scheduler._cache.free_pages == total_pages
+
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_traffic_keeps_every_rows_keys_right_and_loses_no_page(seed, monkeypatch):
@@ -323,34 +363,4 @@ def test_any_traffic_keeps_every_rows_keys_right_and_loses_no_page(seed, monkeyp
     rng = random.Random(seed)
     total_pages = rng.choice([6, 9, 14, 60])
     scheduler = TurnScheduler(total_pages, max_rows=rng.choice([2, 8]))
-    model = PretendModel(scheduler, rng)
-    histories = [[-1], [-2]]  # Python gives these the same hash.
-    live = []
-    paused = []
-
-    for _ in range(400):
-        action = rng.random()
-        if action < 0.15 and len(live) < 12:
-            history = rng.choice(histories)
-            kept = rng.choice([len(history), PAGE_SIZE, rng.randint(1, len(history))])
-            prompt = history[:kept] + [rng.randrange(2)] * rng.choice([0, 0, 1, 10, 40])
-            rows = new_rows(Request(prompt[:130], rng.randint(1, 3), 0, turn_limit=rng.randint(1, 20)), 60)
-            scheduler.add(rows)
-            live += rows
-        elif action < 0.2 and paused and paused[0].room > 9:
-            row = paused.pop(0)
-            row.give([1] * rng.randrange(9))
-            scheduler.resume(row)
-        elif action < 0.4 and live:
-            row = rng.choice(paused if paused and action < 0.37 else live)
-            histories.append(row.prompt.ids + row.ids)
-            scheduler.release(row)
-            live.remove(row)
-            paused = [other for other in paused if other is not row]
-        elif scheduler.waiting or scheduler.running:
-            paused += model.step()
-        model.check(live, total_pages)
-
-    for row in live:
-        scheduler.release(row)
-    assert scheduler._cache.free_pages == total_pages
+    PretendModel(scheduler, rng).meet_any_traffic(total_pages)

@@ -21,10 +21,11 @@ LETTERS = "xyz"  # 4, 5 and 6
 PARAMS = SamplingParams(max_new_tokens=40, stop=("zzzz",))
 
 
-@pytest.fixture(scope="module", params=["paged", "padded", "generate", "vllm"])
+@pytest.fixture(scope="module", params=["paged", "hybrid", "padded", "generate", "vllm"])
 def open_turns(request, tmp_path_factory):
     words = tiny.tokenizer(letters=LETTERS)
-    module = tiny.model(tiny.GENERAL[0] if request.param in ("padded", "generate") else "llama", vocabulary=7)
+    families = {"hybrid": "qwen3_5_text", "padded": tiny.GENERAL[0], "generate": tiny.GENERAL[0]}
+    module = tiny.model(families.get(request.param, "llama"), vocabulary=7)
     policy = tiny.policy(module, words)
     # Only texts and limits end a turn, since no token is a stop token.
     policy.source.__dict__["stop_ids"] = frozenset()
@@ -39,7 +40,7 @@ def open_turns(request, tmp_path_factory):
                 client._model_name = "policy"
                 yield UncachedTurns(lambda asked: client.complete(asked, PARAMS, policy.source), 40), criteria
             return
-        if request.param == "paged":
+        if request.param in ("paged", "hybrid"):
             decoder = PagedDecoder(ModelRunner(runtime, distribution, prefill_tokens=100), criteria)
         elif request.param == "padded":
             decoder = PaddedDecoder(runtime, distribution, criteria, Plan())

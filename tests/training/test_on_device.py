@@ -158,13 +158,15 @@ class Echo:
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 EPISODES = {"environment": Echo, "reward": [], "max_turns": 3, "stop": ["b", "c"], "chat_template": TEMPLATE}
 KINDS = {
-    **{name: (name, {}) for name in ("qwen3_moe", "gpt_oss", "gemma2", "gemma4_text", "deepseek_v3", "lfm2")},
+    **{name: (name, {}) for name in ("qwen3_moe", "gpt_oss", "gemma2", "gemma4_text", "deepseek_v3")},
+    **{name: (name, {}) for name in (*tiny.HYBRIDS, "falcon_h1")},
     "fp16": ("llama", {"precision": "fp16"}),
     "4bit": ("llama", {"quantize": "4bit", "lora_rank": 8, "lr": 1e-2}),
     "8bit": ("llama", {"optimizer": "adamw-8bit"}),
     "auto": ("llama", {"reuse": "auto", "lr": 3e-4}),
     "frugal": ("llama", {"reuse": "auto", "lr": None, "algorithm": "frugal"}),
     "episodes": ("llama", EPISODES),
+    "hybrid episodes": ("qwen3_5_text", EPISODES),
 }
 
 

@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from statistics import fmean
@@ -69,7 +70,7 @@ def doctor(options: DoctorOptions) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         source = _model_to_time(options, placement, Path(folder, "timed"))
         lora_rank = _LORA_RANK if options.model else 0
-        policy = LanguageModel(source, placement, trainable=True, lora_rank=lora_rank)
+        policy = placement.load(partial(LanguageModel, source, trainable=True, lora_rank=lora_rank))
         if not policy.is_fast:
             raise InputError(f"model: {source.name} has no tuned parts to check. Leave out --model.")
         scoring_speeds = _scoring_speeds(policy, options.micro_batch_tokens)
@@ -80,7 +81,7 @@ def doctor(options: DoctorOptions) -> dict[str, Any]:
     if problem:
         notes["training"] = problem
     return {
-        "machine": _describe_machine(placement),
+        "machine": _describe_machine(policy.runtime.placement),
         "parts": _with_gains(scoring_speeds) + _with_gains(sampling_speeds),
         "notes": notes,
         "training": training,
@@ -148,7 +149,8 @@ def _scoring_speeds(policy: LanguageModel, micro_batch_tokens: int) -> list[_Spe
     runtime.kernels = pytorch.KERNELS
     runtime.is_compiled = False
     speeds = [_Speed("updating, with PyTorch's kernels", check="", tokens_per_second=measure())]
-    for name in ("packed_attention", "head"):
+    recurrent_kernels = ["delta_rule"] if "triton_delta_rule" in policy.selfchecks else []
+    for name in ("packed_attention", "head", *recurrent_kernels):
         _switch_kernel(policy, name, tuned_kernels)
         speeds.append(_time_if_on(policy, f"triton_{name}", measure))
     runtime.is_compiled = is_compiled
@@ -174,11 +176,11 @@ def _sampling_speeds(policy: LanguageModel, micro_batch_tokens: int) -> list[_Sp
         return _tokens_per_second(lambda: engine.generate(requests), tokens, policy.device)
 
     runner.use_graphs(False)
-    runtime.use(
-        replace(tuned_kernels, draw=pytorch.KERNELS.draw, paged_attention=pytorch.KERNELS.paged_attention)
-    )
+    names = ["draw", "paged_attention", "state_step"] if runner.states else ["draw", "paged_attention"]
+    for name in names:
+        _switch_kernel(policy, name, pytorch.KERNELS)
     speeds = [_Speed("sampling, with PyTorch's kernels", check="", tokens_per_second=measure())]
-    for name in ("draw", "paged_attention"):
+    for name in names:
         _switch_kernel(policy, name, tuned_kernels)
         speeds.append(_time_if_on(policy, f"triton_{name}", measure))
     for part, is_compiled in (("cuda_graphs", False), ("compiled_decode", True)):

@@ -41,7 +41,7 @@ def serve_command(options: ServeOptions) -> dict[str, Any]:
     arguments = ["vllm", "serve", model]
     if source.trust_remote_code:
         arguments.append("--trust-remote-code")
-    arguments += _server_flags(url, setup.placement.dtype, max_length, revision)
+    arguments += _server_flags(url, setup.placement.fallback.dtype, max_length, revision)
 
     # Each of these variables opens the routes by which training sends new weights.
     if lora_rank:
@@ -108,7 +108,7 @@ def _write_untied_copy(setup: ModelSetup, lora_rank: int) -> str:
     The output head is stored apart from the embeddings, since vLLM never reloads a tied one.
     """
     seed_everything(0)  # New adapters are random, and are part of the digest.
-    on_cpu = replace(setup.placement, device=torch.device("cpu"))
+    on_cpu = replace(setup.placement.fallback, device=torch.device("cpu"))
     policy = LanguageModel(setup.source, on_cpu, lora_rank=lora_rank)
     folder = Path(f"runs/served-{seeds.derive(policy.start_weights):012x}").resolve()
     if not folder.exists():

@@ -180,7 +180,7 @@ def _starting_network(run: Run, options: TrainingOptions, setup: ModelSetup) -> 
     lora_settings = options.pick(LoraSettings, taught_tokens=info.get("taught_tokens", ()))
     network_class = Classifier if info["command"] == "reward-model" else LanguageModel
     seed_everything(info["options"]["seed"])
-    network = network_class(setup.source, setup.placement, trainable=True, **asdict(lora_settings))
+    network = network_class(setup.source, setup.placement.fallback, trainable=True, **asdict(lora_settings))
 
     # Quantising, sharding or another precision would change the digest, even of the same weights.
     is_comparable = "precision" in info and not setup.source.quantize and not info["options"]["shard"]

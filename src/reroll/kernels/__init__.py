@@ -1,1 +1,4 @@
-"""Attention, experts and the head. `interface.py` has each signature; `pytorch/` and `triton/` have the bodies."""
+"""Attention, recurrence, experts and the head.
+
+`interface.py` has each signature, and `pytorch/` and `triton/` have the bodies.
+"""

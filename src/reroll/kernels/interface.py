@@ -1,7 +1,7 @@
 """The signature of each kernel. The two bodies of a kernel differ only in speed and rounding.
 
 A kernel's inputs may differ in type. Paged attention computes in the cache's type, the head in the type that it is
-given, a draw in the type of the head's weights, and the others in autocast's type.
+given, a draw in the type of the head's weights, a recurrent state in fp32, and the others in autocast's type.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from reroll.kernels.kv_cache import KVCache
+from reroll.kernels.state_cache import StateCache
 from reroll.kernels.tensors import softcapped
 
 
@@ -105,6 +106,52 @@ class PagedAttention(Protocol):
         """
 
 
+class DeltaInputs(NamedTuple):
+    """What the gated delta rule takes for each token. `pytorch/delta_rule.py` has its equations."""
+
+    query: Tensor  # [tokens, key_heads, key_size], of any length
+    key: Tensor  # [tokens, key_heads, key_size], of any length
+    value: Tensor  # [tokens, heads, value_size]
+    log_decay: Tensor  # [tokens, heads]
+    beta: Tensor  # [tokens, heads]
+
+
+class Recurrence(Protocol):
+    """What crosses from token to token in one recurrent layer. It knows which tokens belong to which row."""
+
+    def convolve(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Convolve each channel of `inputs`, [tokens, channels], with its `weight`, [channels, taps], causally."""
+
+    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
+        """Apply the gated delta rule, and return the outputs, which have the values' shape and type."""
+
+
+LayerKernel = Attention | Recurrence  # What one layer gets, by its kind, for one forward pass.
+
+
+class Scan(Protocol):
+    def __call__(self, inputs: DeltaInputs, initial: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Apply the gated delta rule to each planned segment, from its state in `initial`, or else from zeros.
+
+        Returns the outputs of the segments' tokens, end to end, and the segments' final states. States are
+        [segments, heads, key_size, value_size]. Gradients flow from both results to `inputs` and to `initial`.
+        """
+
+
+class DeltaRule(Protocol):
+    def __call__(self, segments: Sequence[range], device: torch.device) -> Scan:
+        """Plan a scan over some segments of a packed sequence, none of which is empty."""
+
+
+class StateStep(Protocol):
+    def __call__(self, cache: StateCache, slots: Tensor) -> Iterable[Recurrence]:
+        """Plan one decode step, and return a `Recurrence` for each recurrent layer.
+
+        Each takes one new token a row, and moves the state in that row's slot on. `slots` is [rows]. A row whose
+        slot is 0 changes no row's state, and its outputs mean nothing.
+        """
+
+
 class Head(Protocol):
     def __call__(
         self,
@@ -155,3 +202,5 @@ class Kernels:
     paged_attention: PagedAttention
     draw: Draw
     grouped_matmul: GroupedMatmul
+    delta_rule: DeltaRule
+    state_step: StateStep

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+NORM_EPSILON = 1e-6  # The gated delta rule adds this to the squared length of a query or a key.
 _FP16_TOP = 2**15  # the largest power of two that fp16 holds
 _MAX_ENTROPY = 16  # in nats, which is more than any vocabulary allows
 
@@ -40,6 +41,12 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return (left @ right).to(full_precision(left.dtype))
 
 
+def unit_vectors(vectors: Tensor, length: float = 1.0) -> Tensor:
+    """Scale vectors to `length` along their last dimension, as the gated delta rule does its queries and keys."""
+    squared_lengths = (vectors * vectors).sum(-1, keepdim=True)
+    return vectors * (length * (squared_lengths + NORM_EPSILON).rsqrt())
+
+
 def softcapped(logits: Tensor, softcap: float | None) -> Tensor:
     """Squash logits smoothly into (-softcap, softcap), or leave them as they are if there is no cap."""
     if softcap is None:
@@ -68,6 +75,12 @@ def gradient_gain(
 def without_gain(gradient: Tensor, gain: Tensor | None) -> Tensor:
     """Divide a gradient, in place, by the factor that kept it from underflowing in fp16, if there was one."""
     return gradient if gain is None else gradient.div_(gain)
+
+
+def is_before_ampere(device: torch.device) -> bool:
+    """Whether this is a GPU below compute capability 8.0, such as a T4, whose tensor cores Triton does not use."""
+    is_gpu = device.type == "cuda" and torch.cuda.is_available()
+    return is_gpu and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def to_device(values: Sequence[Any] | np.ndarray, device: torch.device, dtype: Any = np.int64) -> Tensor:

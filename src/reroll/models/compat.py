@@ -4,7 +4,7 @@ These may change in any release of those libraries, so look here first when an u
 `tests/test_private_parts.py` fails when a name with a leading underscore is used in another file. Parts that have
 none, but that their library keeps for its own use, belong here too.
 
-Three uses lie in folders below this one, which cannot import it. The two attention kernels in `kernels/triton/` call
+Three uses lie in folders below this one, which cannot import it. Three kernels in `kernels/triton/` call
 `torch._dynamo.maybe_mark_dynamic`, for the reason that `mark_dynamic` gives. `distributed/ranks.py` calls
 `_abort_process_group`, since NCCL's orderly end would wait for a rank that has failed. A fourth is in the code
 verifier, which works without torch: `runners/mounts.py` reads Python's own `sys._base_executable`.

@@ -1,11 +1,12 @@
 """Where a model runs, and in what precision."""
 
+import gc
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,9 +14,19 @@ import torch
 from reroll.distributed import ranks
 from reroll.errors import InputError
 from reroll.models.config import DeviceConfig
+from reroll.terminal import log
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FP16_REMEDY = "Pass --precision bf16, or fp32 on a GPU that has no bf16."
+T = TypeVar("T")
+
+
+class Fp16Overflow(InputError):
+    """A model's outputs are not finite in fp16."""
+
+    def __init__(self, model: str) -> None:
+        super().__init__(f"precision: {model} overflows fp16, and its outputs are not finite. {FP16_REMEDY}")
+        self.model = model
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Placement:
     dtype: torch.dtype = torch.float32  # of the matrix products
     shard: bool = False
     triton: bool = True  # where the device allows it
+    is_fp16_on_trial: bool = False  # We chose fp16, and take fp32 for a model that overflows it.
 
     @property
     def is_half(self) -> bool:
@@ -36,17 +48,40 @@ class Placement:
         """The name of the dtype as the `precision` option spells it, such as `bf16`."""
         return next(name for name, dtype in PRECISIONS.items() if dtype == self.dtype)
 
+    @property
+    def fallback(self) -> "Placement":
+        """This placement in fp32 if its fp16 is only on trial, and else as it is."""
+        if not self.is_fp16_on_trial:
+            return self
+        return replace(self, dtype=torch.float32, is_fp16_on_trial=False)
+
+    def load(self, load_with: Callable[["Placement"], T]) -> T:
+        """Load a model with this placement, and again in fp32 if it overflows an fp16 that was only on trial."""
+        try:
+            return load_with(self)
+        except Fp16Overflow as overflow:
+            if not self.is_fp16_on_trial:
+                raise
+            log.warning(
+                "%s overflows fp16, so it runs in fp32, several times more slowly. A GPU with bf16 would avoid that.",
+                overflow.model,
+            )
+        gc.collect()  # Out here the exception is gone, and with it the weights that its frames held.
+        return load_with(self.fallback)
+
     @classmethod
     def choose(cls, config: DeviceConfig) -> "Placement":
         """Settle the options for this machine and this rank. A GPU that is named becomes torch's current one."""
         device = _choose_device(config.device)
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)
+        dtype = _choose_dtype(config.precision, device)
         return cls(
             device=device,
-            dtype=_choose_dtype(config.precision, device),
+            dtype=dtype,
             shard=ranks.world_size() > 1 and config.shard,
             triton=config.kernels == "auto",
+            is_fp16_on_trial=config.precision == "auto" and dtype == torch.float16,
         )
 
 
@@ -68,7 +103,7 @@ def _choose_device(name: str) -> torch.device:
 
 
 def _choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """The dtype that the `precision` option names. For `auto` it is bf16 on a GPU that has it, and else fp32."""
+    """The dtype that the `precision` option names. On a GPU, `auto` is bf16 or else fp16. Elsewhere it is fp32."""
     is_cuda = device.type == "cuda"
     has_bf16 = is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "bf16" and is_cuda and not has_bf16:
@@ -76,8 +111,11 @@ def _choose_dtype(precision: str, device: torch.device) -> torch.dtype:
             "precision: this GPU has no bf16, which needs compute capability 8.0 or above. "
             "Pass --precision fp16, or fp32 for a model that overflows fp16."
         )
-    default = torch.bfloat16 if has_bf16 else torch.float32
-    return PRECISIONS.get(precision, default)
+    if precision != "auto":
+        return PRECISIONS[precision]
+    if is_cuda:
+        return torch.bfloat16 if has_bf16 else torch.float16
+    return torch.float32
 
 
 def autocast(device: torch.device, dtype: torch.dtype, cache: bool = True) -> torch.autocast:

@@ -18,6 +18,7 @@ from reroll.models.adapters import lora
 from reroll.models.config import LoraSettings
 from reroll.models.devices import Placement
 from reroll.models.forward.layers import Layers, decoder_layers
+from reroll.models.forward.long_sequences import NO_MEASURES, LongSequences, slice_mlps
 from reroll.models.forward.loss_scale import LossScale
 from reroll.models.forward.packing import MicroBatch, sequence_length
 from reroll.models.forward.probe import probe
@@ -49,6 +50,7 @@ class Network:
         lora_targets: tuple[str, ...] = (),
         taught_tokens: tuple[int, ...] = (),
         activation_checkpointing: bool = False,
+        long_sequences: LongSequences = NO_MEASURES,
         longest: int | None = None,
     ) -> None:
         """Load the weights onto the device, choose how to run them, and shard them if the placement says so.
@@ -73,9 +75,10 @@ class Network:
         self.scorer = choose_scorer(self.runtime)
         self.start_weights = self.fingerprint()
 
+        slice_mlps(decoder_layers(self.module), long_sequences.slice_above)
         if placement.shard:
             self._shards = Shards(self.outer, decoder_layers(self.outer), self.device, placement.dtype)
-        self.layers = Layers(self.module, checkpointed=activation_checkpointing)
+        self.layers = Layers(self.module, activation_checkpointing, long_sequences)
         if activation_checkpointing and not self.layers.modules:
             raise InputError(
                 f"activation_checkpointing: {source.name} does not support it. Remove the option."

@@ -34,7 +34,7 @@ class DeviceOptions(Options):
     ] = "auto"
     """`cpu`, `mps`, `cuda` or `cuda:N`. `auto` takes CUDA, then MPS, then the CPU."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AlsoCalled("bf16", "fp16")] = "auto"
-    """Precision of the matrix products. `auto` is bf16 on a GPU that has it. Trained weights stay fp32."""
+    """Precision of the matrix products. On a GPU `auto` is bf16, or else fp16 if the model stays within its range."""
     micro_batch_tokens: Annotated[
         Count,
         Fact.MAY_CHANGE,

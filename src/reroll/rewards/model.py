@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ class ModelReward(Reward):
 
     def load(self) -> None:
         """Load the classifier onto its device, and choose its kernels and the size of its micro-batches."""
-        self._classifier = Classifier(self._source, Placement.choose(self._device))
+        self._classifier = Placement.choose(self._device).load(partial(Classifier, self._source))
         selfcheck_scoring(self._classifier)
         is_on_gpu = self._classifier.device.type == "cuda"
         default_tokens = _GPU_MICRO_BATCH_TOKENS if is_on_gpu else CPU_MICRO_BATCH_TOKENS

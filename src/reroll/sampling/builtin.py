@@ -11,9 +11,10 @@ import torch
 
 from reroll.distributed import ranks
 from reroll.kernels.interface import Distribution
+from reroll.models.devices import Placement
 from reroll.models.language_model import LanguageModel
-from reroll.models.memory.footprint import Workload
 from reroll.models.memory.planning import Overrides, Plan, make_plan
+from reroll.models.memory.workload import Workload
 from reroll.models.selfcheck.scoring import selfcheck_scoring
 from reroll.models.setup import ModelSetup
 from reroll.records import Completion, Prompt
@@ -46,9 +47,14 @@ class BuiltinSampler(Sampler):
         overrides = Overrides(
             config.device.given_micro_batch_tokens, config.compile, device_memory=config.device_memory
         )
-        plan = make_plan(setup.source, setup.placement, overrides, workload, None)
 
-        policy = LanguageModel(setup.source, setup.placement, longest=workload.longest)
+        def plan_and_load(placement: Placement) -> tuple[Plan, LanguageModel]:
+            plan = make_plan(setup.source, placement, overrides, workload, None)
+            return plan, LanguageModel(
+                setup.source, placement, long_sequences=plan.long_sequences, longest=workload.longest
+            )
+
+        plan, policy = setup.placement.load(plan_and_load)
         selfcheck_scoring(policy)
         return cls(policy, params, plan)
 

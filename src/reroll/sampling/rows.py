@@ -8,6 +8,24 @@ import numpy as np
 from reroll.sampling.interface import Request
 
 MAX_DECODE_STEPS = 16  # The host reads the drawn tokens from the device after at most this many steps.
+_FIRST_UNIFORMS = 256
+
+
+class Uniforms:
+    """A row's own random numbers, two for each token. They are made as they are needed."""
+
+    def __init__(self, seed: int, skipped_tokens: int) -> None:
+        """Take the numbers of this seed from `skipped_tokens` on. One step of the generator makes one token's."""
+        self._generator = np.random.Generator(np.random.PCG64(seed).advance(skipped_tokens))
+        self._numbers = np.empty((0, 2), np.float32)
+
+    def of_tokens(self, start: int, count: int) -> np.ndarray:
+        """Return the numbers for `count` tokens from the index `start` on, [count, 2]."""
+        stop = start + count
+        if stop > len(self._numbers):
+            more = self._generator.random((max(stop, _FIRST_UNIFORMS), 2), np.float32)
+            self._numbers = np.concatenate([self._numbers, more])
+        return self._numbers[start:stop]
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +42,7 @@ class DecodeRow:
     """One completion, or one episode of several turns, with its place in the cache."""
 
     prompt: SharedPrompt
-    uniforms: np.ndarray  # [tokens, 2]: its own random numbers, so that other rows cannot change its draws
+    uniforms: Uniforms  # They are its own, so that other rows cannot change its draws.
     limit: int  # the most tokens in `ids`
     turn_limit: int | None = None  # the most tokens that it draws in one turn
     stop: tuple[str, ...] = ()  # its stop texts, besides the run's
@@ -33,6 +51,7 @@ class DecodeRow:
     turn_start: int = 0  # the index in `ids` at which its last turn begins
     pages: list[int] = field(default_factory=list)  # its page table
     cached: int = 0  # the number of tokens, of the prompt and of `ids`, whose keys are in those pages
+    slot: int = 0  # where its recurrent state is, which has read the same tokens; 0 while it has none
 
     def __len__(self) -> int:
         return len(self.prompt.ids) + len(self.ids)
@@ -66,15 +85,11 @@ class DecodeRow:
 
 
 def new_rows(request: Request, max_new_tokens: int) -> list[DecodeRow]:
-    """A request's rows, which share its prompt, each with the random numbers for all that it may draw."""
-    generator = np.random.default_rng(request.seed)
-    # The zeros at the end are for steps that run past the limit, whose tokens are dropped.
-    uniforms = np.zeros((request.count, max_new_tokens + MAX_DECODE_STEPS, 2), np.float32)
-    uniforms[:, :max_new_tokens] = generator.random((request.count, max_new_tokens, 2), np.float32)
-
+    """A request's rows, which share its prompt. Each has its own stretch of the seed's random numbers."""
     prompt = SharedPrompt(request.prompt)
     limit = request.limit_within(max_new_tokens)
-    return [
-        DecodeRow(prompt, row_uniforms, limit, turn_limit=request.turn_limit, stop=request.stop)
-        for row_uniforms in uniforms
-    ]
+    rows = []
+    for index in range(request.count):
+        uniforms = Uniforms(request.seed, skipped_tokens=index * max_new_tokens)
+        rows.append(DecodeRow(prompt, uniforms, limit, turn_limit=request.turn_limit, stop=request.stop))
+    return rows

@@ -1,8 +1,9 @@
 """Where a completion ends, and what its text is."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, cached_property, lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ class StopCriteria:
         self._stop_texts = params.stop
         self._is_fp16 = is_fp16
         self._finder = lru_cache(_KEPT_FINDERS)(self._make_finder)
+        self._halting_tokens = lru_cache(_KEPT_FINDERS)(self._find_halting_tokens)
         self.max_new_tokens = params.max_new_tokens
         self.watcher: Callable[[DecodeRow], None] | None = None  # It is called whenever a row has grown.
 
@@ -53,6 +55,11 @@ class StopCriteria:
         if self.watcher:
             self.watcher(row)
         return end is not None or not row.turn_room
+
+    def halting_tokens(self, rows: Iterable[DecodeRow]) -> frozenset[int]:
+        """Return the tokens that may end one of these rows' turns. A split character's tokens are missed."""
+        request_stops = {row.stop for row in rows}
+        return self._halting_tokens(frozenset(chain(self._stop_texts, *request_stops)))
 
     def completion(
         self, prompt: list[int], ids: list[int], logp: list[float], stop: tuple[str, ...] = ()
@@ -87,6 +94,22 @@ class StopCriteria:
         """A finder of the run's stops and of a request's stop texts. An empty text stops nothing."""
         texts = tuple(text for text in self._stop_texts + request_stop if text)
         return _StopFinder(self._stop_ids, texts, self._decode)
+
+    def _find_halting_tokens(self, texts: frozenset[str]) -> frozenset[int]:
+        """Return the stop tokens, and the tokens that hold one of these texts or begin with an ending of one."""
+        halting = set(self._stop_ids)
+        for text in texts - {""}:
+            endings = tuple(text[start:] for start in range(len(text)))
+            for token, piece in enumerate(self._pieces):
+                if text in piece or piece.startswith(endings):
+                    halting.add(token)
+        return frozenset(halting)
+
+    @cached_property
+    def _pieces(self) -> list[str]:
+        """The text of every token. Each is decoded behind a copy of itself, since a first token may lose its space."""
+        doubled = (self._decode([token, token]) for token in range(len(self._tokenizer)))
+        return [text[len(text) // 2 :] for text in doubled]
 
     def _why_not_finite(self) -> str:
         """Return the error message for log-probs that are not finite, with the likeliest cause and its remedy."""

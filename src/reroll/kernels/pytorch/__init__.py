@@ -1,7 +1,15 @@
 """The bodies that run on any device and in any precision."""
 
 from reroll.kernels.interface import Kernels
-from reroll.kernels.pytorch import draw, grouped_matmul, head, packed_attention, paged_attention
+from reroll.kernels.pytorch import (
+    delta_rule,
+    draw,
+    grouped_matmul,
+    head,
+    packed_attention,
+    paged_attention,
+    state_step,
+)
 
 KERNELS = Kernels(
     packed_attention=packed_attention.plan,
@@ -9,4 +17,6 @@ KERNELS = Kernels(
     paged_attention=paged_attention.plan,
     draw=draw.draw,
     grouped_matmul=grouped_matmul.multiply,
+    delta_rule=delta_rule.plan,
+    state_step=state_step.plan,
 )

@@ -139,7 +139,7 @@ def draw(
     """Draw each row's next token from its hidden state, and return the tokens and their log-probs."""
     temperature, top_k, top_p = distribution
     if temperature == 0 or top_k or top_p < 1:
-        return _draw_from_full_logits(hidden, head, uniforms, distribution, transform)
+        return draw_from_full_logits(hidden, head, uniforms, distribution, transform)
 
     rows, width = hidden.shape
     hidden = hidden.to(head.weight.dtype).contiguous()
@@ -167,10 +167,14 @@ def draw(
     return tokens, logp
 
 
-def _draw_from_full_logits(
-    hidden: Tensor, head: nn.Linear, uniforms: Tensor, distribution: Distribution, transform: LogitTransform
+def draw_from_full_logits(
+    hidden: Tensor,
+    head: nn.Linear,
+    uniforms: Tensor,
+    distribution: Distribution,
+    transform: LogitTransform = IDENTITY,
 ) -> tuple[Tensor, Tensor]:
-    """Draw tokens greedily or under top-k or top-p, a chunk of rows at a time, and return them with their log-probs."""
+    """Draw tokens from PyTorch's logits, a chunk of rows at a time, and return them with their log-probs."""
     cutoffs = Cutoffs(top_k=partial(cutoff, by_count=True), top_p=partial(cutoff, by_count=False))
     hidden_chunks = hidden.split(_ROWS_WITH_LOGITS)
     uniform_chunks = uniforms.split(_ROWS_WITH_LOGITS)

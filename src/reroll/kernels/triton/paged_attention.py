@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from reroll.kernels import tensors
 from reroll.kernels.interface import Attention
 from reroll.kernels.kv_cache import PAGE_SIZE, KVCache
 from reroll.kernels.triton.softcap import capped
@@ -21,13 +22,17 @@ MAX_SPLITS = 8
 _MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` takes
 
 
-def _tiling(head_size: int) -> dict[str, int]:
-    """Return the kernel's launch settings for heads of this size."""
+def _tiling(group: int, head_size: int, device: torch.device) -> dict[str, int]:
+    """Return the kernel's launch settings, where `group` query heads of this size share a key head."""
+    if tensors.is_before_ampere(device):
+        # Without tensor cores, padding the heads would be real work, and fewer warps would run out of registers.
+        warps = 4 if head_size <= 128 else 8
+        return {"BLOCK_H": triton.next_power_of_2(group), "num_warps": warps, "num_stages": 1}
     if head_size <= 128:
-        return {"BLOCK_N": PAGE_SIZE, "num_warps": 1, "num_stages": 3}
+        return {"BLOCK_H": dot_size(group), "num_warps": 1, "num_stages": 3}
     if head_size <= 256:
-        return {"BLOCK_N": PAGE_SIZE, "num_warps": 2, "num_stages": 3}
-    return {"BLOCK_N": PAGE_SIZE, "num_warps": 4, "num_stages": 1}
+        return {"BLOCK_H": dot_size(group), "num_warps": 2, "num_stages": 3}
+    return {"BLOCK_H": dot_size(group), "num_warps": 4, "num_stages": 1}
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -199,9 +204,9 @@ def attend(
         KV_HEADS=kv_heads,
         GROUP=group,
         PAGE=PAGE_SIZE,
-        BLOCK_H=dot_size(group),
+        BLOCK_N=PAGE_SIZE,
         **sizes,
-        **_tiling(head_size),
+        **_tiling(group, head_size, query.device),
     )
     if splits > 1:
         _join_splits[(rows * heads,)](split_outs, split_lse, out, **sizes, num_warps=1)

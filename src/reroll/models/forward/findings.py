@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from reroll.kernels.interface import IDENTITY, LogitTransform
 from reroll.kernels.kv_cache import KVCacheSpec
+from reroll.kernels.state_cache import StateSpec
 from reroll.models.forward.own_cache import CacheSize
 
 
@@ -19,6 +20,7 @@ class Findings:
 
     # These are set if the model runs packed sequences through our attention, which is the fast path.
     paged_cache: KVCacheSpec | None = None
+    states: StateSpec | None = None  # set if some of its layers are recurrent
     own_attention: str | None = None  # the name of the attention function that ours has replaced
     context: int | None = None  # the number of positions up to which a packed sequence is right
 
@@ -31,6 +33,11 @@ class Findings:
     @property
     def can_pack(self) -> bool:
         return self.paged_cache is not None
+
+    @property
+    def has_delta_rule(self) -> bool:
+        """Whether the model runs the gated delta rule through our kernels."""
+        return self.states is not None and self.states.shape.heads > 0
 
     @property
     def can_use_kernels(self) -> bool:

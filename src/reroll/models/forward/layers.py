@@ -1,7 +1,7 @@
 """Our attention inside transformers' layers, and those layers recomputed or compiled."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,15 +11,21 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from reroll.kernels.interface import Attention
+from reroll.kernels.interface import LayerKernel
 from reroll.kernels.tensors import without_cudnn_attention
 from reroll.models import compat
+from reroll.models.forward.long_sequences import NEVER, LongSequences, kept_on_host, token_count
 
 IMPLEMENTATION = "reroll"
 # With this on, a small micro-batch would not fit the code that was compiled for a large one.
 _INDUCTOR_OPTIONS = {"triton.mix_order_reduction": False}
 # Each kind of layer, of pass and of model in this process counts against this limit.
 _RECOMPILE_LIMIT = 256
+
+
+def own_kernel(reroll_kernel: Any) -> Any:
+    """Return the calling layer's `LayerKernel`, given either that or an iterator that has each layer's in turn."""
+    return next(reroll_kernel) if isinstance(reroll_kernel, Iterator) else reroll_kernel
 
 
 def _attend(
@@ -29,7 +35,7 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    reroll_attention: Any,
+    reroll_kernel: Any,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -39,11 +45,11 @@ def _attend(
     """Run our attention for one of transformers' layers, which calls this with the arguments that it names.
 
     The inputs are [1, heads, tokens, size], and the output is [1, tokens, heads, size]. `s_aux` has any attention
-    sinks. `reroll_attention` is this layer's `Attention`, or an iterator that gives each layer's in turn.
+    sinks.
     """
     if attention_mask is not None or kwargs.get("position_bias") is not None:
         raise NotImplementedError("its attention has a mask or a bias of its own")
-    attention = reroll_attention if callable(reroll_attention) else next(reroll_attention)
+    attention = own_kernel(reroll_kernel)
     scale = scaling or query.shape[-1] ** -0.5
     # Our kernels take [tokens, heads, size].
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
@@ -70,14 +76,14 @@ AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
 def run_backbone(
-    module: Any, ids: Tensor, positions: Tensor, attention: Iterable[Attention], compiled: bool = False
+    module: Any, ids: Tensor, positions: Tensor, kernels: Iterable[LayerKernel], compiled: bool = False
 ) -> Tensor:
     """Run a model without its head over one packed sequence, and return its last hidden states, [sequence, width].
 
-    `attention` has an item for each layer.
+    `kernels` has an item for each layer.
     """
-    # transformers hands these on to each layer, where `Layers` and `_attend` read them.
-    layer_options: dict[str, Any] = {"reroll_attention": iter(attention)}
+    # transformers hands these on to each layer, where `Layers`, `_attend` and a `Mixer` read them.
+    layer_options: dict[str, Any] = {"reroll_kernel": iter(kernels)}
     if compiled:
         layer_options["reroll_compiled"] = True
     output = module.base_model(
@@ -94,14 +100,16 @@ def decoder_layers(module: nn.Module) -> list[nn.Module]:
 class Layers:
     """A model's decoder layers, whose forward passes it replaces once they are to be checkpointed or compiled.
 
-    A layer gets its own attention object and never reads its index, so all layers share one compilation.
+    A layer gets its own kernel object and never reads its index, so all layers of a kind share one compilation.
     """
 
-    def __init__(self, module: nn.Module, checkpointed: bool) -> None:
+    def __init__(self, module: nn.Module, checkpointed: bool, long_sequences: LongSequences) -> None:
+        """With `checkpointed`, every pass is checkpointed, and else only those that `long_sequences` says."""
         self.modules = decoder_layers(module)
-        self._checkpointed = checkpointed
+        self._long_sequences = long_sequences
+        self._checkpoint_above = 0 if checkpointed else long_sequences.checkpoint_above
         self._may_compile = False
-        if checkpointed:
+        if min(self._checkpoint_above, long_sequences.slice_above) < NEVER:
             self._take_over()
 
     @contextmanager
@@ -124,17 +132,22 @@ class Layers:
 
     def _run(self, forward: "_Forward", *args: Any, reroll_compiled: bool = False, **kwargs: Any) -> Any:
         """Run one layer's forward pass, compiled if the caller asks so, and checkpointed if gradients are recorded."""
-        # The iterator has an attention function for each layer. This layer's is taken here, outside the checkpoint,
+        # The iterator has a kernel for each layer. This layer's is taken here, outside the checkpoint,
         # since the recomputation in the backward pass must not advance the iterator again.
-        attentions = kwargs.get("reroll_attention")
-        if isinstance(attentions, Iterator):
-            kwargs["reroll_attention"] = next(attentions)
-        run = partial(self._run_compiled, forward) if reroll_compiled else forward.eager
-        if self._checkpointed and torch.is_grad_enabled():
-            # transformers' own switch works only in training mode, which would turn dropout on.
-            recomputed = without_cudnn_attention()(partial(run, **kwargs))
+        if "reroll_kernel" in kwargs:
+            kwargs["reroll_kernel"] = own_kernel(kwargs["reroll_kernel"])
+        tokens = token_count(args[0] if args else kwargs["hidden_states"])
+        is_sliced = (
+            tokens > self._long_sequences.slice_above
+        )  # Each number of slices would need its own code.
+        run = partial(self._run_compiled, forward) if reroll_compiled and not is_sliced else forward.eager
+        if tokens <= self._checkpoint_above or not torch.is_grad_enabled():
+            return run(*args, **kwargs)
+
+        # transformers' own switch works only in training mode, which would turn dropout on.
+        recomputed = without_cudnn_attention()(partial(run, **kwargs))
+        with kept_on_host() if tokens > self._long_sequences.offload_above else nullcontext():
             return checkpoint(recomputed, *args, use_reentrant=False, preserve_rng_state=False)
-        return run(*args, **kwargs)
 
     def _run_compiled(self, forward: "_Forward", hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Run one layer's compiled forward pass on `hidden`, [1, tokens, width].

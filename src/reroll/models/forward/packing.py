@@ -11,7 +11,7 @@ from torch import Tensor
 
 from reroll.algorithms.ragged import Ragged
 from reroll.kernels import pytorch
-from reroll.kernels.interface import Attention, PackedAttention, Spans, positions_of
+from reroll.kernels.interface import LayerKernel, Spans, positions_of
 from reroll.kernels.tensors import to_device
 from reroll.records import TokenGroup
 
@@ -19,6 +19,8 @@ NO_TOKEN_LIMIT = 2**31
 # A row starts another micro-batch if it would fill less than this share of its width, with more padding than this.
 _LEAST_FILL = 0.7
 _FREE_PADDING = 32
+
+PlanLayers = Callable[[Sequence[Spans], torch.device], Iterable[LayerKernel]]
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class MicroBatch:
     groups: list[TokenGroup]
     ids: Tensor  # [sequence]
     positions: Tensor  # [sequence]
-    attention: Iterable[Attention]
+    layer_kernels: Iterable[LayerKernel]
     sources: Tensor  # [tokens]: the place in the sequence that predicts each trained token
     targets: Tensor  # [tokens]: the trained token itself
     token_indices: Tensor  # [tokens]: its index among the trained tokens of the whole round
@@ -51,7 +53,7 @@ def pack_groups(
     *,
     only: Iterable[int] | None = None,
     keep_groups: bool = False,
-    attention: PackedAttention = pytorch.KERNELS.packed_attention,
+    plan_layers: PlanLayers = pytorch.KERNELS.packed_attention,
 ) -> list[MicroBatch]:
     """Pack micro-batches of at most `max_tokens`, over all groups or `only` those at some indices.
 
@@ -73,7 +75,7 @@ def pack_groups(
         free_tokens -= tokens
 
     token_starts = _token_starts(groups)
-    return [_micro_batch(contents, token_starts, device, attention) for contents in bins]
+    return [_micro_batch(contents, token_starts, device, plan_layers) for contents in bins]
 
 
 def pad_groups(
@@ -108,8 +110,8 @@ def pad_groups(
         free_rows -= len(piece.rows)
 
     token_starts = _token_starts(groups)
-    # Such a model runs its own attention, so it needs none of ours.
-    return [_micro_batch(contents, token_starts, device, attention=lambda *_: ()) for contents in bins]
+    # Such a model runs its own layers, so it needs none of our kernels for them.
+    return [_micro_batch(contents, token_starts, device, plan_layers=lambda *_: ()) for contents in bins]
 
 
 def sequence_length(group: TokenGroup) -> int:
@@ -206,12 +208,12 @@ def _micro_batch(
     pieces: list[_Piece],
     token_starts: list[int],
     device: torch.device,
-    attention: Callable[[list[Spans], torch.device], Iterable[Attention]],
+    plan_layers: PlanLayers,
 ) -> MicroBatch:
     """Build the tensors of one micro-batch from `pieces`, each a prompt with some of its completions.
 
     `token_starts` has the offset of each completion among the whole batch's trained tokens, so that results can be put
-    back in order. `attention` builds the layers' attention functions for the packed sequence.
+    back in order. `plan_layers` gives the layers' kernels for the packed sequence.
     """
     layout = _Layout()
     row_indices: list[int] = []
@@ -229,7 +231,7 @@ def _micro_batch(
         groups=[piece.group for piece in pieces],
         ids=to_device(layout.ids, device),
         positions=to_device(positions_of(layout.spans), device),
-        attention=attention(layout.spans, device),
+        layer_kernels=plan_layers(layout.spans, device),
         sources=to_device(np.array(layout.sources)[is_trained], device),
         targets=to_device(np.array(layout.targets)[is_trained], device),
         token_indices=to_device(np.concatenate(token_ranges), device),

@@ -4,25 +4,29 @@ A few random tokens go through the model a row at a time, and then in each faste
 fails or gives other hidden states raises `Unsupported`, whose message becomes part of a notice.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from reroll.errors import InputError, first_line
-from reroll.kernels.interface import IDENTITY, Attention
+from reroll.errors import first_line
+from reroll.kernels import pytorch
+from reroll.kernels.interface import IDENTITY, Attention, Spans
 from reroll.kernels.kv_cache import KVCacheSpec, LayerSpec
+from reroll.kernels.state_cache import StateSpec
 from reroll.kernels.tensors import without_cudnn_attention
 from reroll.models import compat
-from reroll.models.devices import FP16_REMEDY, autocast
-from reroll.models.forward import experts, recurrent
+from reroll.models.devices import Fp16Overflow, autocast
+from reroll.models.forward import experts, mixers, recurrent
 from reroll.models.forward.findings import Findings, Unsupported
 from reroll.models.forward.layers import IMPLEMENTATION, run_backbone
 from reroll.models.forward.own_cache import CachedRows, CacheSize
+from reroll.models.forward.packed_recurrence import plan_layers
 from reroll.models.forward.packing import NO_TOKEN_LIMIT, pack_groups
 from reroll.models.forward.probe_head import probe_transform, require_linear_score
 from reroll.models.forward.runtime import Runtime
@@ -33,6 +37,7 @@ from reroll.models.weights.swapping import swapped
 from reroll.records import TokenGroup
 from reroll.terminal import log
 
+_ATTENTION_KINDS = {"full_attention", "sliding_attention"}
 _RANGE_CHECK_TOKENS = 64
 # How far two right answers may differ, as a share of their norm.
 _HALF_TOLERANCE = 0.1
@@ -49,8 +54,8 @@ class _Reference(NamedTuple):
 def probe(runtime: Runtime, is_classifier: bool, longest: int | None) -> Findings:
     """Test on random tokens which faster ways of running a model match its own forward pass, and report them.
 
-    The user is told if the fastest, packed sequences, is not among them. Our attention and our mixture-of-experts code
-    stay in the model if they pass. `longest` is the most tokens in a sequence, if that is known.
+    The user is told if the fastest, packed sequences, is not among them. Our attention, mixers and experts stay in
+    the model if they pass. `longest` is the most tokens in a sequence, if that is known.
     """
     module, source = runtime.module, runtime.source
     if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):
@@ -90,10 +95,12 @@ def _probe_fastest_first(runtime: Runtime, is_classifier: bool, longest: int | N
         return Findings(obstacles=(f"{reason}, so it runs a row at a time",))
 
     own_attention = compat.attention_implementation(module.config)
+    states = mixers.state_spec(module)
     try:
-        paged_cache = _probe_packed(module, reference)
-        return Findings(transform, paged_cache=paged_cache, own_attention=own_attention, context=context)
+        paged_cache = _probe_packed(module, states, reference)
+        return Findings(transform, paged_cache, states, own_attention, context)
     except Unsupported as reason:
+        mixers.give_back(module)
         compat.set_attention_implementation(module.config, own_attention)
         findings = Findings(transform, obstacles=(str(reason),))
 
@@ -141,9 +148,7 @@ def _check_fp16_range(module: Any, source: ModelSource) -> None:
         logits = module(input_ids=ids.to(module.device)).logits
     # A logit of -inf is allowed, since a model may ban a token in that way.
     if logits.isnan().any() or logits.isposinf().any():
-        raise InputError(
-            f"precision: {source.name} overflows fp16, and its outputs are not finite. {FP16_REMEDY}"
-        )
+        raise Fp16Overflow(source.name)
 
 
 def _reference(module: Any) -> _Reference:
@@ -210,27 +215,35 @@ def _nonzero_expert_adapters(module: Any) -> AbstractContextManager[None]:
     return swapped(random_values)
 
 
-def _probe_packed(module: Any, reference: _Reference) -> KVCacheSpec:
-    """Switch the model to our attention, and check that a packed sequence gives the `reference` hidden states.
+def _probe_packed(module: Any, states: StateSpec | None, reference: _Reference) -> KVCacheSpec:
+    """Switch the model to our attention and mixers, and check that a packed sequence gives the `reference` states.
 
     Raises `Unsupported` if not. Returns the shape of the KV cache, as seen in the layers' calls to attention.
     """
     config = module.config.get_text_config()
-    if _has_other_layers(module):
-        raise Unsupported("it has recurrent or chunked layers")
+    attention_kinds = _kinds_without_mixers(config, states)
+    # A short sequence might not reveal a layer of another kind.
+    has_unknown_state = compat.is_stateful(module) and states is None
+    if has_unknown_state or not set(attention_kinds) <= _ATTENTION_KINDS:
+        raise Unsupported("it has recurrent or chunked layers that reroll has no kernels for")
+    if not attention_kinds:
+        raise Unsupported("it has no attention")
     if len(experts.taken_over(module)) < len(experts.known_layers(module)):
         raise Unsupported("its experts give other outputs when their tokens are grouped")
 
-    (batch,) = pack_groups(reference.groups, NO_TOKEN_LIMIT, module.device)
-    recorder = _AttentionRecorder(next(iter(batch.attention)))
+    recorder = _AttentionRecorder()
+    kernels = replace(pytorch.KERNELS, packed_attention=recorder.plan)
     compat.set_attention_implementation(module.config, IMPLEMENTATION)
+    mixers.take_over(module)
     with _failing_as_unsupported("it cannot run a packed sequence"):
-        actual = run_backbone(module, batch.ids, batch.positions, repeat(recorder))[batch.sources]
+        planner = partial(plan_layers, kernels, states)
+        (batch,) = pack_groups(reference.groups, NO_TOKEN_LIMIT, module.device, plan_layers=planner)
+        actual = run_backbone(module, batch.ids, batch.positions, batch.layer_kernels)[batch.sources]
 
-    if len(recorder.layers) != config.num_hidden_layers:
+    if len(recorder.layers) != len(attention_kinds):
         raise Unsupported("not every layer has one attention")
     # A model may put its windows only in its masks, which so short a sequence would not show.
-    if recorder.windows != _configured_windows(config):
+    if recorder.windows != _configured_windows(config, attention_kinds):
         raise Unsupported("its attention is not told of its sliding window")
     if not _is_close(actual, reference.hidden):
         raise Unsupported("a packed sequence changes its outputs")
@@ -240,11 +253,17 @@ def _probe_packed(module: Any, reference: _Reference) -> KVCacheSpec:
 class _AttentionRecorder:
     """An attention function that notes the shapes and the window of each layer that calls it."""
 
-    def __init__(self, attention: Attention) -> None:
-        self._attention = attention
+    _attention: Attention
+
+    def __init__(self) -> None:
         self._keys: list[Tensor] = []
         self.layers: list[LayerSpec] = []
         self.windows: list[int] = []
+
+    def plan(self, groups: Sequence[Spans], device: torch.device) -> Iterator[Attention]:
+        """Plan PyTorch's attention over a packed sequence, and stand in for it in every layer."""
+        self._attention = next(iter(pytorch.KERNELS.packed_attention(groups, device)))
+        return repeat(self)
 
     def __call__(
         self,
@@ -316,17 +335,18 @@ def _probe_padded_decoding(module: Any, reference: _Reference) -> CacheSize:
     return CacheSize(fixed=prompt_bytes - per_token * len(groups[0].prompt), per_token=per_token)
 
 
-def _configured_windows(config: Any) -> list[int]:
-    """Each layer's sliding window as the config gives it, or 0 for a layer that sees the whole sequence."""
+def _kinds_without_mixers(config: Any, states: StateSpec | None) -> list[str]:
+    """The kind of each layer that our mixers do not run, as the config names it."""
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if states is None:
+        return list(kinds)
+    return [kind for kind, is_recurrent in zip(kinds, states.is_recurrent, strict=True) if not is_recurrent]
+
+
+def _configured_windows(config: Any, kinds: list[str]) -> list[int]:
+    """The sliding window of attention layers of these kinds, or 0 for a layer that sees the whole sequence."""
     window = getattr(config, "sliding_window", None) or 0
     return [window if kind == "sliding_attention" else 0 for kind in kinds]
-
-
-def _has_other_layers(module: Any) -> bool:
-    """Whether the model has layers other than full or sliding attention. A short sequence might not reveal them."""
-    kinds = set(getattr(module.config.get_text_config(), "layer_types", None) or ())
-    return compat.is_stateful(module) or bool(kinds - {"full_attention", "sliding_attention"})
 
 
 def _unscaled_positions(config: Any, longest: int | None) -> int | None:

@@ -1,7 +1,7 @@
 """Recurrent and convolutional layers: the memory that they take, and the packages that would speed them up.
 
-Without those packages transformers runs such a layer in plain PyTorch and in fp32, which keeps several times as much
-for the backward pass as an attention layer does.
+A layer that has no `Mixer` runs transformers' own code. Without those packages that is plain PyTorch in fp32, which
+keeps several times as much for the backward pass as an attention layer does.
 """
 
 import importlib.util
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from reroll.kernels.state_cache import StateSpec
 from reroll.models import compat
+from reroll.models.forward import mixers
 from reroll.models.forward.layers import decoder_layers
 from reroll.terminal import log
 
@@ -27,6 +29,7 @@ _KERNELS = {
 }
 _TRACED_TOKENS = 256  # a whole number of chunks in the usual models
 _FUSED_VALUES = 8  # a rough count of what a fused kernel keeps, for a token and a channel of the convolution
+_SCAN_VALUES = 8  # that our scan holds in its backward pass, for each value of a token's keys and values
 
 
 @dataclass(frozen=True)
@@ -35,18 +38,21 @@ class RecurrentMemory:
 
     kept: int = 0  # for a token, by all the layers, until the backward pass
     kept_by_one: int = 0  # the same, by one layer
-    passing: int = 0  # for a token, by the largest tensor that a layer makes on its way
+    passing: int = 0  # for a token, by what one layer makes on its way
     state: int = 0  # for a row that is being sampled, by all the layers
+    shares_prompts: bool = True  # whether a group's completions can start from one run of their prompt
 
     @classmethod
     def of(cls, module: nn.Module, width: int, dtype: torch.dtype, is_cuda: bool) -> "RecurrentMemory":
         """Estimate the memory of a model that is on the meta device. This may change its weights' dtype.
 
-        A layer with fused kernels gets a rough formula. One that runs in plain PyTorch is measured by tracing it.
+        Our mixers and fused kernels get a formula. A layer that runs in plain PyTorch is measured by tracing it.
         """
         recurrent_layers = _recurrent_layers(module)
         if not recurrent_layers:
             return cls()
+        if spec := mixers.state_spec(module):
+            return cls._of_our_mixers(spec, dtype, _convolution(recurrent_layers[0]).weight.requires_grad)
         # The layer counts as fused even if the short convolution alone lacks its kernel.
         is_fused = is_cuda and set(missing_kernels(module)) <= {"causal-conv1d"}
         traced = None if is_fused else _traced_bytes(recurrent_layers[0], width, dtype)
@@ -61,7 +67,18 @@ class RecurrentMemory:
             kept_by_one=kept_by_one,
             passing=passing,
             state=state_values * torch.float32.itemsize,
+            shares_prompts=False,
         )
+
+    @classmethod
+    def _of_our_mixers(
+        cls, spec: StateSpec, dtype: torch.dtype, trains_convolution: bool
+    ) -> "RecurrentMemory":
+        """Count what our mixers hold beyond their products: the inputs of a trained convolution, and one scan."""
+        shape = spec.shape
+        kept_by_one = (shape.window + 1) * shape.channels * dtype.itemsize if trains_convolution else 0
+        in_scan = _SCAN_VALUES * shape.heads * (shape.key_size + shape.value_size) * torch.float32.itemsize
+        return cls(spec.layers * kept_by_one, kept_by_one, passing=in_scan, state=spec.slot_bytes(dtype))
 
 
 def missing_kernels(module: nn.Module) -> list[str]:

@@ -2,7 +2,7 @@
 
 There are three, and `choose_scorer` gives a model the fastest that its probe found to be right:
 
-- `PackedScorer` runs one packed sequence through our attention and our head. This is the fast path.
+- `PackedScorer` runs one packed sequence through our attention, our recurrence and our head. This is the fast path.
 - `PaddedScorer` runs padded rows through the model's own layers, and then our head.
 - `RowScorer` runs the model's own forward pass a row at a time. It is right for any model, and slow.
 """
@@ -73,9 +73,14 @@ class PackedScorer:
         keep_groups: bool = False,
     ) -> list[MicroBatch]:
         """Cut the groups into micro-batches that each are one sequence, with every prompt held once."""
-        attention = self.runtime.kernels.packed_attention
+        runtime = self.runtime
         return pack_groups(
-            groups, max_tokens, self.runtime.device, only=only, keep_groups=keep_groups, attention=attention
+            groups,
+            max_tokens,
+            runtime.device,
+            only=only,
+            keep_groups=keep_groups,
+            plan_layers=runtime.plan_layers,
         )
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
@@ -83,7 +88,7 @@ class PackedScorer:
         runtime = self.runtime
         with runtime.autocast():
             hidden = run_backbone(
-                runtime.module, batch.ids, batch.positions, batch.attention, compiled=runtime.is_compiled
+                runtime.module, batch.ids, batch.positions, batch.layer_kernels, compiled=runtime.is_compiled
             )
         return hidden.index_select(0, batch.sources)
 

@@ -54,8 +54,17 @@ class ModelSource:
     @property
     def context(self) -> int | None:
         """The most tokens that the model reads, or None if its config sets no limit."""
-        length = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        return length if isinstance(length, int) and length > 0 else None
+        config = self.config.get_text_config()
+        length = getattr(config, "max_position_embeddings", None)
+        if not isinstance(length, int) or length <= 0:
+            return None
+        rope = getattr(config, "rope_parameters", None) or {}
+        if (
+            rope.get("rope_type") == "yarn"
+        ):  # Those who extend a context with YaRN often leave the old length in place.
+            original = rope.get("original_max_position_embeddings") or length
+            return max(length, int(original * (rope.get("factor") or 1)))
+        return length
 
     @property
     def width(self) -> int:

@@ -1,15 +1,19 @@
 """The memory that a run will need, from the model's config alone."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
 
+from reroll.kernels import tensors
 from reroll.kernels.kv_cache import PAGE_SIZE, pages_for
 from reroll.kernels.pytorch import head
 from reroll.models.devices import Placement, spare_bytes
+from reroll.models.forward.long_sequences import ALL_MEASURES, NO_MEASURES, LongSequences
 from reroll.models.loading.source import ModelSource
+from reroll.models.memory.activations import Activations, PassBytes
 from reroll.models.memory.sizes import Sizes
+from reroll.models.memory.workload import Training, Workload
 from reroll.models.saving.shards import SHARD_BYTES
 from reroll.models.weights.quantization import BYTES_PER_WEIGHT
 
@@ -21,55 +25,10 @@ _RUNTIME_BYTES = {"cpu": 500 * 2**20, "mps": 500 * 2**20, "cuda": 2**30}  # the 
 _MIN_CACHE_BYTES = 384 * 2**20
 _FUSED_HEAD_BYTES = 2**16  # for each token: the Triton head's statistics and one chunk of gradients
 _MOST_ROWS_OF_LOGITS = 256  # that sampling is taken to hold at once
+_STATE_COPIES = (
+    8  # of a completion's state in a scan: as it starts and as it ends, in two orders, with gradients
+)
 _MOST_OF_FREE_MEMORY = 0.9  # the share that the cache may take
-
-
-@dataclass(frozen=True)
-class Workload:
-    """The sizes of the batches that a command will put through a model."""
-
-    lengths: list[tuple[int, int]]  # of each prompt, and of the longest completion to it
-    prompts: int  # in a batch
-    group_size: int
-    samples: bool  # whether this model draws completions itself
-    batches: int = 1  # in the whole run
-    head: bool = True  # whether the model has a language model's head, and not a classifier's
-    reward_model_weights: int = 0
-    longest_text: int | None = None  # where the completions are given, and `lengths` has their means
-
-    @property
-    def generates(self) -> bool:
-        """Whether the completions are generated, by this model or by a server, and not given by the data."""
-        return self.longest_text is None
-
-    @property
-    def longest(self) -> int:
-        """The most tokens in one sequence, with its prompt."""
-        return self.longest_text or max(prompt + completion for prompt, completion in self.lengths)
-
-    def cut_to(self, tokens: int) -> "Workload":
-        """Return this workload with a limit of `tokens`: on each generated completion, or else on each whole text."""
-        if self.generates:
-            lengths = [(prompt, min(completion, tokens)) for prompt, completion in self.lengths]
-            return replace(self, lengths=lengths)
-        lengths = []
-        for prompt, completion in self.lengths:
-            # A text keeps at least one token of its completion.
-            cut_prompt = min(prompt, tokens - 1)
-            cut_completion = max(1, min(completion, tokens - prompt))
-            lengths.append((cut_prompt, cut_completion))
-        return replace(self, lengths=lengths, longest_text=tokens)
-
-
-@dataclass(frozen=True)
-class Training:
-    """The choices about training that affect its memory."""
-
-    lora_rank: int = 0
-    reference: bool = False  # whether a copy of the starting weights is kept
-    shards: int = 1
-    lora_targets: tuple[str, ...] = ()
-    optimizer: str = "adamw"
 
 
 @dataclass(frozen=True)
@@ -77,7 +36,8 @@ class Footprint:
     """Bytes on one rank, by what holds them."""
 
     fixed: dict[str, int]  # held for the whole run
-    in_a_pass: dict[str, int]  # held while one micro-batch runs
+    in_a_pass: dict[str, int]  # held while the largest micro-batch runs
+    on_host: int  # activations that wait there meanwhile
     cache: int  # if every row of a batch reached its limit at once
     beside_cache: int  # what else sampling holds
     saving: int  # what writing the model adds
@@ -125,6 +85,7 @@ class MemoryModel:
     placement: Placement
     workload: Workload
     training: Training | None  # None for a model that only samples or scores
+    is_compiled: bool = False
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -142,34 +103,48 @@ class MemoryModel:
     def can_checkpoint(self) -> bool:
         return self.training is not None and self.sizes.can_checkpoint
 
-    def footprint(self, micro_batch_tokens: int, checkpointed: bool) -> Footprint:
-        """All the parts of the estimate, for this size of micro-batch, with or without activation checkpointing."""
+    def footprint(
+        self, micro_batch_tokens: int, checkpointed: bool, long_sequences: LongSequences = NO_MEASURES
+    ) -> Footprint:
+        """All the parts of the estimate, for this size of micro-batch, and with these ways to save memory."""
+        # A sequence is never split. It takes most at its longest, or just short of needing another measure.
+        longest = self.workload.longest if self.training else 0
+        lengths = [min(longest, limit) for limit in (*astuple(long_sequences), longest)]
+        lengths.append(self.tokens_in_pass(micro_batch_tokens))
+        passes = [self.pass_bytes(tokens, checkpointed, long_sequences) for tokens in lengths]
         return Footprint(
-            fixed=self._fixed_bytes(),
-            in_a_pass=self._pass_bytes(micro_batch_tokens, checkpointed),
+            fixed=self.fixed_bytes(),
+            in_a_pass=max(passes, key=lambda parts: sum(parts.values())),
+            on_host=self._in_update(max(lengths), checkpointed, long_sequences).on_host,
             cache=self._cache_bytes(),
-            beside_cache=self._bytes_beside_cache(),
+            beside_cache=self.bytes_beside_cache(),
             saving=self._saving_bytes(),
         )
 
-    def least_bytes(self, checkpointed: bool | None) -> int:
+    def least_bytes(self, may_recompute: bool = True) -> int:
         """The bytes that the run needs with one sequence at a time, in the update and in the cache.
 
-        If `checkpointed` is None, activation checkpointing is taken to be on where the model allows it.
+        With `may_recompute`, every measure for long sequences is taken to be on, where the model allows it.
         """
-        if checkpointed is None:
-            checkpointed = self.can_checkpoint
-        footprint = self.footprint(micro_batch_tokens=1, checkpointed=checkpointed)
+        measures = ALL_MEASURES if may_recompute and self.sizes.can_checkpoint else NO_MEASURES
+        longest = self.workload.longest
+        updating = sum(self.pass_bytes(longest, False, measures).values())
         sampling = 0
         if self.workload.samples:
-            longest = self.workload.longest
-            sampling = longest * self.sizes.cached_values * self._value_bytes + self.prefill_bytes(longest)
-        return footprint.fixed_bytes + max(footprint.pass_bytes, sampling)
+            cache = longest * self.sizes.cached_values * self._value_bytes + self.sizes.recurrent.state
+            sampling = cache + self.prefill_bytes(longest, measures)
+        return sum(self.fixed_bytes().values()) + max(updating, sampling)
 
-    def prefill_bytes(self, tokens: int) -> int:
-        """The bytes of a pass without gradients: one layer's activations, and what passes between two layers."""
-        recurrent = self.sizes.recurrent
-        return tokens * (2 * self._layer_bytes + recurrent.kept_by_one + recurrent.passing)
+    def prefill_bytes(self, tokens: int, long_sequences: LongSequences = NO_MEASURES) -> int:
+        """The bytes of a pass of this many tokens without gradients."""
+        return self._activations.in_prefill(tokens, sliced=tokens > long_sequences.slice_above)
+
+    @property
+    def _activations(self) -> Activations:
+        trains_all_weights = self.training is not None and not self.training.lora_rank
+        return Activations(
+            self.sizes, self.source.width, self._value_bytes, trains_all_weights, self.is_compiled
+        )
 
     @property
     def _value_bytes(self) -> int:
@@ -182,8 +157,8 @@ class MemoryModel:
 
     @property
     def _prompt_copies(self) -> int:
-        """How often a group's prompt is held. Recurrent layers cannot share it among the group's completions."""
-        return self.workload.group_size if self.sizes.recurrent.kept else 1
+        """How often a group's prompt is held. Some recurrent layers cannot share it among the completions."""
+        return 1 if self.sizes.recurrent.shares_prompts else self.workload.group_size
 
     @property
     def _cast_bytes(self) -> int:
@@ -193,15 +168,7 @@ class MemoryModel:
         cast_weights = self.sizes.trained if self.training.lora_rank else self.sizes.matrices
         return cast_weights * self._value_bytes
 
-    @property
-    def _layer_bytes(self) -> int:
-        """The bytes that one layer keeps for the backward pass, for one token."""
-        # It keeps about the input and the output of each product, and attention keeps four vectors more.
-        in_products = self.sizes.product_values // self.sizes.layers
-        in_attention = 4 * self.source.width
-        return (in_products + in_attention) * self._value_bytes
-
-    def _fixed_bytes(self) -> dict[str, int]:
+    def fixed_bytes(self) -> dict[str, int]:
         """The bytes that are held for the whole run, by what holds them."""
         sizes = self.sizes
         training = self.training or Training()
@@ -221,11 +188,10 @@ class MemoryModel:
             on_one_rank["weights"] += self._cast_bytes  # The sampler keeps casts of its own.
         return {"runtime": _RUNTIME_BYTES[self.placement.device.type]} | on_one_rank
 
-    def _pass_bytes(self, micro_batch_tokens: int, checkpointed: bool) -> dict[str, int]:
-        """The bytes that are held while one micro-batch runs, by what holds them."""
+    def pass_bytes(self, tokens: int, checkpointed: bool, long_sequences: LongSequences) -> dict[str, int]:
+        """The bytes that are held while a micro-batch of this many tokens runs, by what holds them."""
         if self.training is None:
-            return {"activations": self.prefill_bytes(micro_batch_tokens)}
-        tokens, trained_tokens = self._tokens_in_pass(micro_batch_tokens)
+            return {"activations": self.prefill_bytes(tokens, long_sequences)}
         if self._shards > 1:
             weight_copies = self._gathered_bytes(self.training)
         else:
@@ -234,37 +200,51 @@ class MemoryModel:
         if self.sizes.embeddings:
             # The backward pass makes a whole new gradient for the embeddings before it adds that in.
             gradients += _FP32_BYTES * self.source.width * self.source.vocab_size
+        activations = self._in_update(tokens, checkpointed, long_sequences)
+        in_a_layer = activations.in_a_layer + self._scanned_state_bytes(tokens)
+        in_head = self._head_bytes(int(tokens * self._trained_share)) if self.workload.head else 0
         return {
             "gradients": gradients,
-            "activations": tokens * self._activation_bytes(checkpointed) + weight_copies,
-            "logits": self._head_bytes(trained_tokens) if self.workload.head else 0,
+            "activations": activations.kept + in_a_layer + weight_copies,
+            "logits": max(0, in_head - in_a_layer),  # They are gone before any layer's gradient is computed.
         }
 
-    def _tokens_in_pass(self, micro_batch_tokens: int) -> tuple[int, int]:
-        """The number of tokens that a micro-batch will really hold, and how many of them are in completions."""
-        workload = self.workload
-        group_lengths = sorted(
-            self._prompt_copies * prompt + workload.group_size * completion
-            for prompt, completion in workload.lengths
-        )
-        upper_quartile = group_lengths[len(group_lengths) * 3 // 4]
-        # A micro-batch holds no more than a whole batch, and a long sequence is never split.
-        tokens = min(micro_batch_tokens, workload.prompts * upper_quartile)
-        tokens = max(tokens, workload.longest)
-        completion_tokens = workload.group_size * sum(completion for _, completion in workload.lengths)
-        return tokens, tokens * completion_tokens // sum(group_lengths)
+    def tokens_in_pass(self, micro_batch_tokens: int) -> int:
+        """The number of tokens that a micro-batch will really hold, which is no more than a whole batch."""
+        if self.training is None:
+            return micro_batch_tokens
+        upper_quartile = self._group_lengths[len(self._group_lengths) * 3 // 4]
+        return min(micro_batch_tokens, self.workload.prompts * upper_quartile)
 
-    def _activation_bytes(self, checkpointed: bool) -> int:
-        """The bytes of all the layers' activations for one token, at the peak of a forward and backward pass."""
-        layers = self.sizes.layers
-        recurrent = self.sizes.recurrent
-        if checkpointed:
-            # Only each layer's input is kept, and about two layers' activations exist while one is recomputed.
-            layer_inputs = _FP32_BYTES * self.source.width * layers
-            kept = layer_inputs + 2 * (self._layer_bytes + recurrent.kept_by_one)
-        else:
-            kept = self._layer_bytes * layers + recurrent.kept
-        return kept + recurrent.passing
+    def _in_update(self, tokens: int, checkpointed: bool, long_sequences: LongSequences) -> PassBytes:
+        """The activations of a pass of this many tokens, with the measures that it is long enough for."""
+        return self._activations.in_update(
+            tokens,
+            checkpointed=checkpointed or tokens > long_sequences.checkpoint_above,
+            sliced=tokens > long_sequences.slice_above,
+            offloaded=tokens > long_sequences.offload_above,
+        )
+
+    @cached_property
+    def _group_lengths(self) -> list[int]:
+        """The tokens that each group takes in an update, in rising order."""
+        group_size = self.workload.group_size
+        lengths = self.workload.lengths
+        return sorted(
+            self._prompt_copies * prompt + group_size * completion for prompt, completion in lengths
+        )
+
+    @cached_property
+    def _trained_share(self) -> float:
+        """The share of an update's tokens that are in completions."""
+        in_completions = self.workload.group_size * sum(completion for _, completion in self.workload.lengths)
+        return in_completions / sum(self._group_lengths)
+
+    def _scanned_state_bytes(self, tokens: int) -> int:
+        """The bytes of the states that one recurrent layer makes for the completions among this many tokens."""
+        group_length = self._group_lengths[len(self._group_lengths) // 2]
+        completions = tokens * self.workload.group_size // group_length
+        return _STATE_COPIES * completions * self.sizes.recurrent.state // self.sizes.layers
 
     def _gathered_bytes(self, training: Training) -> int:
         """The bytes that FSDP unshards at once on a rank: the embeddings, the head and two layers, with gradients."""
@@ -278,7 +258,8 @@ class MemoryModel:
     def _head_bytes(self, tokens: int) -> int:
         """The bytes that the output head takes to score this many tokens and to differentiate them."""
         placement = self.placement
-        if placement.device.type == "cuda" and placement.is_half and placement.triton:
+        is_recent_gpu = placement.device.type == "cuda" and not tensors.is_before_ampere(placement.device)
+        if is_recent_gpu and placement.is_half and placement.triton:
             return tokens * _FUSED_HEAD_BYTES
         # PyTorch's kernel keeps some of the logits for the backward pass, and works on two chunks of them.
         logits = tokens * self.source.vocab_size
@@ -304,7 +285,7 @@ class MemoryModel:
         group_bytes = (prompt_pages + completion_pages) * page_bytes + group_size * self.sizes.recurrent.state
         return self._sampled_groups * group_bytes
 
-    def _bytes_beside_cache(self) -> int:
+    def bytes_beside_cache(self) -> int:
         """The bytes that sampling takes apart from its cache: the logits, and any copy of the weights."""
         if not self.workload.samples:
             return 0

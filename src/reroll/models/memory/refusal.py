@@ -11,12 +11,12 @@ _MOST_REMEDIES = 3
 Remedy = tuple[str, MemoryModel]  # some flags, and the run as it would be with them
 
 
-def explain_refusal(memory: MemoryModel, checkpointing: bool | None, spare: int) -> str:
+def explain_refusal(memory: MemoryModel, may_recompute: bool, spare: int) -> str:
     """The message for a run that needs more than the device's `spare` bytes."""
     tried = []
     fitting = []
-    for flags, changed in _remedies(memory, checkpointing, spare):
-        needed = changed.least_bytes(checkpointed=None)
+    for flags, changed in _remedies(memory, may_recompute, spare):
+        needed = changed.least_bytes()
         description = f"{flags} ({needed / GIB:.1f} GiB)"
         tried.append(description)
         if needed <= spare:
@@ -29,15 +29,15 @@ def explain_refusal(memory: MemoryModel, checkpointing: bool | None, spare: int)
     else:
         advice = "Choose a smaller model"
     return (
-        f"{memory.source.name} needs at least {memory.least_bytes(checkpointing) / GIB:.1f} GiB here, and the device "
+        f"{memory.source.name} needs at least {memory.least_bytes(may_recompute) / GIB:.1f} GiB here, and the device "
         f"has {spare / GIB:.1f}. {advice}. To try anyway, pass a larger --device-memory."
     )
 
 
-def _remedies(memory: MemoryModel, checkpointing: bool | None, spare: int) -> Iterator[Remedy]:
+def _remedies(memory: MemoryModel, may_recompute: bool, spare: int) -> Iterator[Remedy]:
     """Yield the changes of options that would save memory, from the mildest to the most drastic."""
     training = memory.training
-    if training and checkpointing is False:
+    if training and not may_recompute:
         yield "--activation-checkpointing", memory
     if training and not training.lora_rank and training.optimizer == "adamw" and training.shards == 1:
         yield "--optimizer adamw-8bit", replace(memory, training=replace(training, optimizer="adamw-8bit"))
@@ -53,7 +53,7 @@ def _remedies(memory: MemoryModel, checkpointing: bool | None, spare: int) -> It
         memory = replace(memory, source=replace(memory.source, quantize="4bit"))
         flags.append("--quantize 4bit")
         yield " ".join(flags), memory
-    if flags and memory.least_bytes(checkpointed=None) > spare:
+    if flags and memory.least_bytes() > spare:
         yield from _shorter_length(memory, flags, spare)
 
 
@@ -70,6 +70,6 @@ def _shorter_length(memory: MemoryModel, other_flags: list[str], spare: int) -> 
     while limit // 2 >= _FEWEST_TOKENS:
         limit //= 2
         shorter = replace(memory, workload=workload.cut_to(limit))
-        if shorter.least_bytes(checkpointed=None) <= spare:
+        if shorter.least_bytes() <= spare:
             yield " ".join([*other_flags, f"{flag} {limit}"]), shorter
             return

@@ -1,5 +1,6 @@
 """The counts of a model that its memory follows from, taken from a copy with shapes and no values."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from reroll.models.adapters import lora
 from reroll.models.devices import Placement
 from reroll.models.forward.layers import decoder_layers
+from reroll.models.forward.long_sequences import mlps_of
 from reroll.models.forward.recurrent import RecurrentMemory
 from reroll.models.loading.messages import quietly
 from reroll.models.loading.source import ModelSource
@@ -30,6 +32,8 @@ class Sizes:
     embeddings: int  # the trained weights of the embeddings and of the head
     matrices: int  # the weights of the linear layers, the experts and the head
     product_values: int  # the inputs and outputs of all the matrix products that one token goes through
+    mlp_values: int  # those among them that are in the parts which can run in slices of tokens
+    norm_values: int  # the inputs of all the layers' norms, for one token
     cached_values: int  # the keys and values of one token
     recurrent: RecurrentMemory
 
@@ -67,7 +71,9 @@ class Sizes:
             quantized=sum(layer.weight.numel() for layer in quantized_layers.values()),
             embeddings=sum(weight.numel() for weight in ends if weight.requires_grad),
             matrices=sum(weight.numel() for weight in matrices),
-            product_values=_product_values(linears, experts, config),
+            product_values=_product_values(linears.values(), experts, config),
+            mlp_values=_mlp_values(module, linears.values(), experts, config),
+            norm_values=_norm_values(module),
             cached_values=_cached_values(linears, config, source.width),
             recurrent=recurrent,
         )
@@ -82,17 +88,38 @@ def _linear_weights(module: Any) -> dict[str, Any]:
     }
 
 
-def _product_values(linears: dict[str, Any], experts: list[Any], config: Any) -> int:
-    """The number of inputs and outputs of all the linear layers and the experts that one token goes through."""
+def _product_values(linears: Iterable[Any], experts: list[Any], config: Any) -> int:
+    """The number of inputs and outputs of the products with these weights, for one token."""
     experts_per_token = (
         getattr(config, "num_experts_per_tok", None)
         or getattr(config, "top_k_experts", None)
         or _USUAL_EXPERTS_PER_TOKEN
     )
     # A linear layer's weight is [outputs, inputs]. Stacked experts have one more dimension in front.
-    in_linears = sum(sum(weight.shape) for weight in linears.values())
+    in_linears = sum(sum(weight.shape) for weight in linears)
     in_one_expert = sum(sum(weight.shape[1:]) for weight in experts)
     return in_linears + experts_per_token * in_one_expert
+
+
+def _mlp_values(module: Any, linears: Iterable[Any], experts: list[Any], config: Any) -> int:
+    """The number of inputs and outputs of the products in the layers' MLPs, for one token."""
+    mlps = [mlp for layer in decoder_layers(module) for mlp in mlps_of(layer)]
+    in_mlps = {weight for mlp in mlps for weight in mlp.parameters()}
+    own_linears = [weight for weight in linears if weight in in_mlps]
+    own_experts = [weight for weight in experts if weight in in_mlps]
+    return _product_values(own_linears, own_experts, config)
+
+
+def _norm_values(module: Any) -> int:
+    """The number of values that all the backbone's norms take in, for one token."""
+    values = 0
+    for parent in module.base_model.modules():
+        for name, part in parent.named_children():
+            if "Norm" in type(part).__name__ and getattr(part, "weight", None) is not None:
+                # The weight of a norm such as `q_norm` has the size of one head, but it runs on all of `q_proj`.
+                projection = getattr(parent, name.split("_")[0] + "_proj", None)
+                values += getattr(projection, "out_features", None) or part.weight.numel()
+    return values
 
 
 def _cached_values(linears: dict[str, Any], config: Any, width: int) -> int:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from reroll.errors import first_line
+from reroll.kernels import tensors
 from reroll.kernels.interface import Kernels
 from reroll.models import compat
 from reroll.models.devices import Placement
@@ -35,9 +36,9 @@ def triton_kernels(runtime: Runtime, outcomes: Outcomes) -> Kernels | None:
     reason = None if is_interpreted else _why_no_triton(runtime.device, runtime.compute_dtype)
     if reason is None:
         try:
-            from reroll.kernels.triton import KERNELS
+            from reroll.kernels.triton import KERNELS, KERNELS_BEFORE_AMPERE
 
-            return KERNELS
+            return KERNELS_BEFORE_AMPERE if tensors.is_before_ampere(runtime.device) else KERNELS
         except Exception as error:
             reason = f"Triton cannot be imported ({first_line(error)})"
 
@@ -62,8 +63,8 @@ def _why_no_triton(device: torch.device, dtype: torch.dtype) -> str | None:
     """The reason why our Triton kernels cannot run on this device and in this type, or None if they can."""
     if device.type != "cuda" or torch.version.hip:
         return "ours are for NVIDIA GPUs"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "ours need a card of compute capability 8.0 or above"
+    if torch.cuda.get_device_capability(device) < (7, 0):
+        return "ours need a card of compute capability 7.0 or above"
     if dtype.itemsize != 2:
         return "ours need --precision bf16 or fp16"
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]

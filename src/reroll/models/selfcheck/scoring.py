@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from reroll.algorithms.gradients import sketch
+from reroll.kernels import fla, tensors
 from reroll.kernels.tensors import to_device
 from reroll.models.forward import experts
 from reroll.models.forward.layers import decoder_layers
@@ -14,7 +15,7 @@ from reroll.models.forward.packing import NO_TOKEN_LIMIT, sequence_length
 from reroll.models.forward.runtime import Runtime
 from reroll.models.forward.scorers import choose_scorer, head_scores
 from reroll.models.network import Network
-from reroll.models.selfcheck.parts import passes, triton_kernels, try_kernel
+from reroll.models.selfcheck.parts import Outcomes, passes, triton_kernels, try_kernel
 from reroll.models.selfcheck.reference import (
     plain_hidden_states,
     plain_log_softmax,
@@ -44,6 +45,8 @@ def selfcheck_scoring(network: Network, compile: bool = False, micro_batch_token
     if not runtime.findings.can_use_kernels:
         return
     triton = triton_kernels(runtime, outcomes)
+    if triton and tensors.is_before_ampere(runtime.device):
+        triton = None  # Such a card has Triton's kernels only for decoding.
     if not triton and not compile:
         return
 
@@ -57,6 +60,8 @@ def selfcheck_scoring(network: Network, compile: bool = False, micro_batch_token
             try_kernel(trial, outcomes, "head", triton, check.run)
         if triton and experts.taken_over(trial.module):
             try_kernel(trial, outcomes, "grouped_matmul", triton, check.run)
+        if triton and runtime.findings.has_delta_rule:
+            _try_fla(trial, outcomes, check.run)
     runtime.use(trial.kernels)
 
     if compile:
@@ -65,6 +70,16 @@ def selfcheck_scoring(network: Network, compile: bool = False, micro_batch_token
         with network.layers.compiling():
             passed = passes(outcomes, "compiled_layers", lambda: check.warm_up_and_run(micro_batch_tokens))
         runtime.is_compiled = passed
+
+
+def _try_fla(runtime: Runtime, outcomes: Outcomes, check: Callable[[], None]) -> None:
+    """Switch to fla's kernels for the gated delta rule if they pass `check`, or say that they would be faster."""
+    if fla.is_installed():
+        try_kernel(runtime, outcomes, "delta_rule", replace(runtime.kernels, delta_rule=fla.plan), check)
+    else:
+        log.warning(
+            "%s reads its prompts and trains faster after `pip install fla-core`.", runtime.source.name
+        )
 
 
 class _ScoringCheck:
@@ -104,7 +119,8 @@ class _ScoringCheck:
         """Compile on a large micro-batch, since the compiler tunes its code for the first shape, and then check."""
         wanted_tokens = min(micro_batch_tokens // 2, _MAX_WARM_UP_TOKENS)
         check_tokens = sum(sequence_length(group) for group in self._groups)
-        groups = self._groups * max(1, wanted_tokens // check_tokens)
+        # The code that follows a scan becomes dynamic only when it meets a second size, which the check then is.
+        groups = self._groups * max(2, wanted_tokens // check_tokens)
 
         self._with_gradients(lambda: self._fast_outputs(groups))
         with torch.no_grad():

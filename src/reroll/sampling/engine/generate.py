@@ -70,7 +70,8 @@ class GenerateDecoder:
     def _draw(self, rows: list[DecodeRow], live: list[int], logits: Tensor) -> list[int]:
         """Draw one token for the rows at the `live` indices. Returns the indices of those that have not stopped."""
         live_rows = [rows[index] for index in live]
-        uniforms = to_device([row.uniforms[len(row.ids)] for row in live_rows], logits.device, np.float32)
+        numbers = [row.uniforms.of_tokens(len(row.ids), 1)[0] for row in live_rows]
+        uniforms = to_device(numbers, logits.device, np.float32)
         tokens, logps = from_logits(logits[live], uniforms, self._distribution)
 
         still_live = []

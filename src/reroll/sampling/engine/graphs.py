@@ -23,19 +23,25 @@ class DecodeBatch(NamedTuple):
     tokens: Tensor  # [rows]: each row's last token
     positions: Tensor  # [rows]: where that token stands in its row
     table: Tensor  # [rows, pages]: each row's pages of the cache
+    slots: Tensor  # [rows]: each row's slot of recurrent state, or 0 once it has halted
+    room: Tensor  # [rows]: how many tokens each row may draw in its turn, from the first step on
     uniforms: Tensor  # [rows, steps, 2]: the random numbers for each draw
     drawn: Tensor  # output, [rows, steps]
     logp: Tensor  # output, [rows, steps]
     step: Tensor  # [1]: the number of steps that have run
 
     @classmethod
-    def of(cls, tokens: Tensor, positions: Tensor, table: Tensor, uniforms: Tensor) -> "DecodeBatch":
+    def of(
+        cls, tokens: Tensor, positions: Tensor, table: Tensor, slots: Tensor, room: Tensor, uniforms: Tensor
+    ) -> "DecodeBatch":
         """Make a batch at its first step, with empty outputs for as many steps as `uniforms` has."""
         rows, steps, _ = uniforms.shape
         return cls(
             tokens=tokens,
             positions=positions,
             table=table,
+            slots=slots,
+            room=room,
             uniforms=uniforms,
             drawn=tokens.new_empty(rows, steps),
             logp=uniforms.new_empty(rows, steps),
@@ -48,6 +54,8 @@ class DecodeBatch(NamedTuple):
             tokens=self.tokens[:rows],
             positions=self.positions[:rows],
             table=self.table[:rows],
+            slots=self.slots[:rows],
+            room=self.room[:rows],
             uniforms=self.uniforms[:rows],
             drawn=self.drawn[:rows],
             logp=self.logp[:rows],
@@ -66,8 +74,8 @@ def run_eagerly(step: Callable[[DecodeBatch], None], batch: DecodeBatch) -> Deco
 class DecodeGraphs:
     """A graph of the decode step for each of a few batch sizes. All of them work on one static batch.
 
-    A batch is padded to the next of those sizes. Padding rows write to page 0, and their tokens are dropped. Away
-    from CUDA the same steps are simply called, so all of this but the capture runs on any machine.
+    A batch is padded to the next of those sizes. Padding rows have page 0 and slot 0, and their tokens are dropped.
+    Away from CUDA the same steps are simply called, so all of this but the capture runs on any machine.
     """
 
     def __init__(self, step: Callable[[DecodeBatch], None], max_pages: int, device: torch.device) -> None:
@@ -75,6 +83,8 @@ class DecodeGraphs:
             tokens=torch.zeros(MAX_ROWS, dtype=torch.int64, device=device),
             positions=torch.zeros(MAX_ROWS, dtype=torch.int64, device=device),
             table=torch.zeros(MAX_ROWS, max_pages, dtype=torch.int32, device=device),
+            slots=torch.zeros(MAX_ROWS, dtype=torch.int64, device=device),
+            room=torch.zeros(MAX_ROWS, dtype=torch.int64, device=device),
             uniforms=torch.zeros(MAX_ROWS, MAX_DECODE_STEPS, 2, device=device),
         )
         self._step = step
@@ -108,6 +118,8 @@ class DecodeGraphs:
         live.tokens[:] = batch.tokens
         live.positions[:] = batch.positions
         live.table[:, :pages] = batch.table
+        live.slots[:] = batch.slots
+        live.room[:] = batch.room
         live.uniforms[:, :steps] = batch.uniforms
 
         for _ in range(steps):
@@ -134,7 +146,7 @@ class DecodeGraphs:
     def _clear(self, size: int) -> None:
         """Turn the first `size` rows of the static batch into padding rows, and go back to its first step."""
         batch = self._static.first(size)
-        for tensor in (batch.tokens, batch.positions, batch.table, batch.step):
+        for tensor in (batch.tokens, batch.positions, batch.table, batch.slots, batch.step):
             tensor.zero_()
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reroll.kernels.interface import GREEDY, Attention, Distribution, Spans, positions_of
+from reroll.kernels.interface import GREEDY, Attention, Distribution, LayerKernel, Spans, positions_of
 from reroll.kernels.kv_cache import PAGE_SIZE, KVCache, pages_for, slots_at
 from reroll.kernels.tensors import to_device
 from reroll.models.forward.decode_weights import DecodeWeights
@@ -31,7 +31,8 @@ from reroll.sampling.engine.batches import (
     whole_row_batches,
 )
 from reroll.sampling.engine.graphs import MAX_ROWS, DecodeBatch, DecodeGraphs, run_eagerly
-from reroll.sampling.engine.prefix_cache import PageCopy
+from reroll.sampling.engine.prefix_cache import CacheCopy
+from reroll.sampling.engine.row_states import RowStates
 from reroll.sampling.rows import MAX_DECODE_STEPS, DecodeRow
 
 _CONTEXT_WHERE_UNSTATED = 2**18
@@ -40,8 +41,17 @@ _EXTENDED_TOKENS = 256
 
 
 class Draws(NamedTuple):
-    tokens: np.ndarray  # [rows, steps]
-    logp: np.ndarray  # [rows, steps]
+    """What a pass drew for each of its rows."""
+
+    tokens: list[list[int]]
+    logp: list[list[float]]
+
+
+class Room(NamedTuple):
+    """The size of a cache."""
+
+    pages: int
+    slots: int = 0  # of recurrent state
 
 
 class ModelRunner:
@@ -54,6 +64,7 @@ class ModelRunner:
         self.distribution = distribution
         self.is_greedy = False  # While this is set, the likeliest token is taken in place of a draw.
         self.cache = KVCache(findings.paged_cache, runtime.device, runtime.compute_dtype)
+        self.states = RowStates(runtime, findings.states) if findings.states else None
         self.weights = DecodeWeights(runtime.module, runtime.compute_dtype)
         self._prefill_tokens = prefill_tokens
         self._context = findings.context or _CONTEXT_WHERE_UNSTATED
@@ -80,21 +91,21 @@ class ModelRunner:
             self._graphs = DecodeGraphs(step, max_pages, self.runtime.device)
 
     @contextmanager
-    def loaded(self, pages: int, least_pages: int, rows: int, on_demand: bool = False) -> Iterator[int]:
+    def loaded(self, wanted: Room, least_pages: int, rows: int, on_demand: bool = False) -> Iterator[Room]:
         """Within this, there is a cache, and the policy's present weights are laid out for about `rows` rows.
 
-        It yields the cache's number of pages, which is `pages` if memory allows, and at least `least_pages`.
+        It yields the cache's size, which is `wanted` if memory allows, and has at least `least_pages`.
         With `on_demand`, pages on a CPU take memory only once they are used.
         """
         try:
-            allocated_pages = self._allocate(pages, least_pages, on_demand)
+            allocated = self._allocate_what_fits(wanted, least_pages, on_demand)
             with self.weights.in_use(rows):
                 if self._graphs:
                     with self._inference():
                         self._graphs.capture(self.weights.addresses())
-                yield allocated_pages
+                yield allocated
         finally:
-            self.cache.free()
+            self._free()
 
     def prefill(self, rows: Sequence[DecodeRow]) -> Draws:
         """Run rows that have nothing in the cache, and draw one token for each.
@@ -117,7 +128,9 @@ class ModelRunner:
                 # A long row in another part must not pad this one.
                 seen_pages = pages_for(positions.max() + 1)
                 part_table = table[unread.rows[part], :seen_pages]
-                states.append(self._run_over_cache(unread.ids[part], positions, part_table))
+                attentions = self._over_cache(positions, part_table)
+                kernels = self._with_resumed_states(attentions, rows, unread.rows[part])
+                states.append(self._run(unread.ids[part], positions, kernels))
             last_states = torch.cat(states)[self._upload(unread.last_places)]
             return self._draw_one(rows, last_states)
 
@@ -128,19 +141,27 @@ class ModelRunner:
             last_states = [self._prefill_rest(batch) for batch in batches]
             return self._draw_one(rows, torch.cat(last_states))
 
-    def copy_pages(self, copies: Sequence[PageCopy]) -> None:
+    def copy_pages(self, copies: Sequence[CacheCopy]) -> None:
         """Copy the keys and values of each copy's source page to its target page, in every layer."""
-        sources = self._upload([copy.source for copy in copies])
-        targets = self._upload([copy.target for copy in copies])
-        self.cache.copy_pages(sources, targets)
+        self.cache.copy_pages(*self._sources_and_targets(copies))
+
+    def copy_states(self, copies: Sequence[CacheCopy]) -> None:
+        """Copy the recurrent state in each copy's source slot to its target slot, in every layer."""
+        assert self.states is not None
+        self.states.cache.copy_slots(*self._sources_and_targets(copies))
 
     def decode(self, rows: Sequence[DecodeRow], steps: int) -> Draws:
-        """Draw `steps` more tokens for every row, and only then read them from the device."""
+        """Draw `steps` more tokens for every row, and only then read them from the device.
+
+        A row whose recurrent state has halted gets fewer.
+        """
         with self._inference():
             batch = DecodeBatch.of(
                 tokens=self._upload([row.ids[-1] for row in rows]),
                 positions=self._upload([row.cached for row in rows]),
                 table=self._upload(page_table(rows), dtype=np.int32),
+                slots=self._upload([row.slot for row in rows]),
+                room=self._upload([row.turn_room for row in rows]),
                 uniforms=self._uniforms(rows, steps),
             )
             if self._graphs:
@@ -148,7 +169,12 @@ class ModelRunner:
                 done = self._graphs(batch, after_step)
             else:
                 done = run_eagerly(self.decode_step, batch)
-            return Draws(done.drawn.cpu().numpy(), done.logp.cpu().numpy())
+            draws = Draws(done.drawn.tolist(), done.logp.tolist())
+
+        if self.states:
+            for row, tokens in zip(rows, draws.tokens, strict=True):
+                del tokens[self.states.drawn_before_halt(row, tokens) :]
+        return draws
 
     def decode_step(self, batch: DecodeBatch, compiled: bool = False) -> None:
         """Draw one token for every row, write it into `batch`, and move the batch on by one position.
@@ -156,8 +182,9 @@ class ModelRunner:
         Nothing here waits for the device, so a CUDA graph can hold it.
         """
         attentions = self.runtime.kernels.paged_attention(self.cache, batch.table, batch.positions)
+        kernels = self.states.for_decode_step(attentions, batch) if self.states else attentions
         positions = batch.positions.clamp(max=self._context - 1)  # Surplus steps may pass the end.
-        hidden = run_backbone(self.runtime.module, batch.tokens, positions, attentions, compiled)
+        hidden = run_backbone(self.runtime.module, batch.tokens, positions, kernels, compiled)
 
         uniforms = batch.uniforms.index_select(1, batch.step)[:, 0]
         if self._graphs:
@@ -200,20 +227,35 @@ class ModelRunner:
         """Draw one token for each row from its last hidden state, and bring the result to the host."""
         uniforms = self._uniforms(rows, steps=1)[:, 0]
         tokens, logp = self.draw(hidden, uniforms, greedily=self.is_greedy)
-        return Draws(tokens[:, None].cpu().numpy(), logp[:, None].cpu().numpy())
+        return Draws(tokens[:, None].tolist(), logp[:, None].tolist())
 
-    def _allocate(self, pages: int, least_pages: int, on_demand: bool) -> int:
-        """Allocate a cache of `pages`, or a smaller one down to `least_pages`. Returns its number of pages.
+    def _allocate_what_fits(self, wanted: Room, least_pages: int, on_demand: bool) -> Room:
+        """Allocate the `wanted` cache, or a smaller one down to `least_pages` and one slot. Returns its size.
 
         Memory that counts as free may be in pieces that are too small, so each failure is retried with a quarter less.
         """
-        while pages > least_pages:
+        least = Room(least_pages, slots=min(wanted.slots, 1))
+        room = Room(max(wanted.pages, least.pages), wanted.slots)
+        while room != least:
             with suppress(torch.OutOfMemoryError):
-                self.cache.allocate(pages, on_demand)
-                return pages
-            pages = pages * 3 // 4
-        self.cache.allocate(least_pages, on_demand)
-        return least_pages
+                return self._allocate(room, on_demand)
+            room = Room(max(room.pages * 3 // 4, least.pages), max(room.slots * 3 // 4, least.slots))
+        return self._allocate(least, on_demand)
+
+    def _allocate(self, room: Room, on_demand: bool) -> Room:
+        self._free()  # An attempt that failed may have left a part behind.
+        self.cache.allocate(room.pages, on_demand)
+        if self.states:
+            self.states.cache.allocate(room.slots)
+        return room
+
+    def _free(self) -> None:
+        self.cache.free()
+        if self.states:
+            self.states.cache.free()
+
+    def _sources_and_targets(self, copies: Sequence[CacheCopy]) -> tuple[Tensor, Tensor]:
+        return self._upload([copy.source for copy in copies]), self._upload([copy.target for copy in copies])
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
@@ -226,7 +268,7 @@ class ModelRunner:
 
     def _uniforms(self, rows: Sequence[DecodeRow], steps: int) -> Tensor:
         """Each row's random numbers for its next `steps` tokens, [rows, steps, 2]."""
-        ahead = [row.uniforms[len(row.ids) : len(row.ids) + steps] for row in rows]
+        ahead = [row.uniforms.of_tokens(len(row.ids), steps) for row in rows]
         return self._upload(ahead, dtype=np.float32)
 
     def _prefill(self, rows: list[DecodeRow]) -> Tensor:
@@ -237,7 +279,8 @@ class ModelRunner:
 
         attentions = self.runtime.kernels.packed_attention(packed.spans, self.runtime.device)
         storing = self._storing(attentions, slots, places=self._upload(packed.stored))
-        hidden = run_backbone(self.runtime.module, self._upload(packed.ids), self._upload(positions), storing)
+        kernels = self.states.for_prefill(storing, packed.spans, rows) if self.states else storing
+        hidden = self._run(packed.ids, positions, kernels)
         return hidden[self._upload(packed.last_places)]
 
     def _prefill_rest(self, rows: list[DecodeRow]) -> Tensor:
@@ -258,8 +301,8 @@ class ModelRunner:
         over_whole_rows = self._over_whole_rows(attentions, (pages, offsets), places)
         storing = self._storing(over_whole_rows, slots=(pages[places], offsets[places]))
 
-        ids = self._upload(unread.ids)
-        hidden = run_backbone(self.runtime.module, ids, self._upload(unread.positions), storing)
+        kernels = self._with_resumed_states(storing, rows, unread.rows)
+        hidden = self._run(unread.ids, unread.positions, kernels)
         return hidden[self._upload(unread.last_places)]
 
     def _slots(
@@ -294,14 +337,26 @@ class ModelRunner:
 
         return (partial(attend, layer, attention) for layer, attention in enumerate(attentions))
 
-    def _run_over_cache(self, tokens: list[int], positions: np.ndarray, table: np.ndarray) -> Tensor:
-        """Run each token as a row of a decode step, over its line of the page table. Returns their hidden states."""
+    def _over_cache(self, positions: np.ndarray, table: np.ndarray) -> Iterator[Attention]:
+        """Return each layer's attention for tokens that each run as a row of a decode step, over a line of `table`."""
         device_table = self._upload(table, dtype=np.int32)
         device_positions = self._upload(positions)
         attentions = self.runtime.kernels.paged_attention(self.cache, device_table, device_positions)
         # All keys are stored first, since a token attends to those before it in this very pass.
-        storing = self._storing(attentions, slots_at(device_table, device_positions))
-        return run_backbone(self.runtime.module, self._upload(tokens), device_positions, storing)
+        return self._storing(attentions, slots_at(device_table, device_positions))
+
+    def _with_resumed_states(
+        self, attentions: Iterable[Attention], rows: Sequence[DecodeRow], row_of_token: np.ndarray
+    ) -> Iterable[LayerKernel]:
+        """Add the kernels of any recurrent layers, for tokens that go on from their rows' states."""
+        if not self.states:
+            return attentions
+        indices, counts = np.unique(row_of_token, return_counts=True)
+        return self.states.for_rest(attentions, counts.tolist(), [rows[index] for index in indices])
+
+    def _run(self, ids: list[int], positions: np.ndarray, kernels: Iterable[LayerKernel]) -> Tensor:
+        """Run tokens through the model's layers, and return their hidden states."""
+        return run_backbone(self.runtime.module, self._upload(ids), self._upload(positions), kernels)
 
     def _storing(
         self,

@@ -123,7 +123,7 @@ class PaddedDecoder:
     def _draw(self, rows: list[DecodeRow], hidden: Tensor, step: int) -> tuple[Tensor, Tensor]:
         """Each row's next token and its log-prob, from its hidden state and its random numbers for this step."""
         runtime = self._runtime
-        uniforms = to_device([row.uniforms[step] for row in rows], runtime.device, np.float32)
+        uniforms = to_device([row.uniforms.of_tokens(step, 1)[0] for row in rows], runtime.device, np.float32)
         return runtime.kernels.draw(
             hidden, self._weights.head, uniforms, self._distribution, runtime.findings.transform
         )

@@ -12,7 +12,8 @@ from reroll.kernels import pytorch
 from reroll.kernels.kv_cache import PAGE_SIZE, pages_for
 from reroll.models.memory.footprint import cache_budget, logit_bytes
 from reroll.sampling.engine.graphs import MAX_ROWS
-from reroll.sampling.engine.model_runner import Draws, ModelRunner
+from reroll.sampling.engine.hybrid_scheduler import HybridTurnScheduler
+from reroll.sampling.engine.model_runner import Draws, ModelRunner, Room
 from reroll.sampling.engine.scheduler import Admission, GroupScheduler, Scheduler, TurnScheduler
 from reroll.sampling.interface import Request
 from reroll.sampling.rows import DecodeRow, new_rows
@@ -21,6 +22,8 @@ from reroll.sampling.stopping import StopCriteria
 # `extend` reads a row's whole cache for every token. `prefill_rest` has a much faster attention, but spends it on the
 # cached tokens too. On a CPU they take about the same time where this share of a row is unread.
 _MOST_EXTENDED_SHARE = 1 / 6
+# On a CPU, pages are faster if they get their memory at once. Past this limit, most of them might never be used.
+_MOST_TOKENS_SET_ASIDE = 1024
 
 Pass = Callable[[Sequence[DecodeRow]], Draws]
 
@@ -35,7 +38,7 @@ class PagedDecoder:
         self._criteria = criteria
         self._cache_bytes = cache_bytes
         self._max_new_tokens = criteria.max_new_tokens
-        self._pages = 0
+        self._room = Room(pages=0)
 
     @property
     def has_work(self) -> bool:
@@ -44,8 +47,11 @@ class PagedDecoder:
 
     def generate(self, requests: Sequence[Request]) -> list[list[DecodeRow]]:
         """Draw each request's rows until they stop."""
-        with self._loaded(requests, on_demand=False) as max_rows:
-            self.scheduler = GroupScheduler(self._pages, max_rows, self._max_new_tokens)
+        on_demand = self._max_new_tokens > _MOST_TOKENS_SET_ASIDE
+        with self._loaded(requests, on_demand, slots_per_row=1) as max_rows:
+            self.scheduler = GroupScheduler(
+                self._room.pages, max_rows, self._max_new_tokens, self._room.slots
+            )
             groups = [self.add(request) for request in requests]
             while self.has_work:
                 for row in self.step():
@@ -60,8 +66,10 @@ class PagedDecoder:
 
         `requests` only size the cache. Other requests may be added, if none is longer than the longest of these.
         """
-        with self._loaded(requests, on_demand=True) as max_rows:
-            self.scheduler = TurnScheduler(self._pages, max_rows)
+        # The second slot is for a state that was saved: a prompt's, or that of an agent's last request.
+        with self._loaded(requests, on_demand=True, slots_per_row=2) as max_rows:
+            kind = HybridTurnScheduler if self._runner.states else TurnScheduler
+            self.scheduler = kind(self._room.pages, max_rows, self._room.slots)
             yield self
 
     def set_greedy(self, is_greedy: bool) -> None:
@@ -70,7 +78,7 @@ class PagedDecoder:
     def add(self, request: Request) -> list[DecodeRow]:
         """Queue a request's rows, and return them."""
         new_tokens = request.limit_within(self._max_new_tokens)
-        if self._pages_of_row(len(request.prompt) + new_tokens) > self._pages:
+        if self._pages_of_row(len(request.prompt) + new_tokens) > self._room.pages:
             raise ValueError("This request is longer than any that the cache was opened for.")
         rows = new_rows(request, self._max_new_tokens)
         self.scheduler.add(rows)
@@ -83,8 +91,7 @@ class PagedDecoder:
             stopped = self._start(admission)
         else:
             stopped = self._decode_running()
-        self.scheduler.pause(stopped)
-        return stopped
+        return self.scheduler.pause(stopped)
 
     def resume(self, row: DecodeRow, tokens: Sequence[int]) -> None:
         """Give a paused row more tokens, and let it draw on from its cache."""
@@ -96,30 +103,40 @@ class PagedDecoder:
         self.scheduler.release(row)
 
     @contextmanager
-    def _loaded(self, requests: Sequence[Request], on_demand: bool) -> Iterator[int]:
-        """Within this, the runner has a cache of `self._pages` pages. It yields the most rows that may run at once.
+    def _loaded(self, requests: Sequence[Request], on_demand: bool, slots_per_row: int) -> Iterator[int]:
+        """Within this, the runner has a cache of the size `self._room`. It yields the most rows that may run at once.
 
         The cache holds as much of `requests` as the budget allows, and the longest row in any case.
         """
-        runtime = self._runner.runtime
-        budget = cache_budget(runtime.module, self._cache_bytes)
-        page_bytes = self._runner.cache.spec.page_bytes(runtime.compute_dtype)
+        budget = cache_budget(self._runner.runtime.module, self._cache_bytes)
+        max_rows = self._most_rows(budget)
+        rows = sum(request.count for request in requests)
         wanted_pages = sum(self._pages_of_group(request) for request in requests)
-        pages = min(wanted_pages, budget // page_bytes)
+        wanted = self._within_budget(wanted_pages, slots_per_row * min(rows, MAX_ROWS), budget)
 
         longest_prompt = max(len(request.prompt) for request in requests)
         least_pages = self._pages_of_row(longest_prompt + self._max_new_tokens)
-
-        max_rows = self._most_rows(budget)
-        expected_rows = min(sum(request.count for request in requests), max_rows)
-        with self._runner.loaded(pages, least_pages, expected_rows, on_demand) as allocated_pages:
-            self._pages = allocated_pages
+        with self._runner.loaded(wanted, least_pages, min(rows, max_rows), on_demand) as self._room:
             yield max_rows
+
+    def _within_budget(self, pages: int, slots: int, budget: int) -> Room:
+        """Cut the wanted pages and slots down to `budget` bytes. Where both want more, the slots get half."""
+        runtime = self._runner.runtime
+        page_bytes = self._runner.cache.spec.page_bytes(runtime.compute_dtype)
+        if runtime.findings.states is None:
+            return Room(min(pages, budget // page_bytes))
+
+        slot_bytes = runtime.findings.states.slot_bytes(runtime.compute_dtype)
+        bytes_for_slots = max(budget // 2, budget - pages * page_bytes)
+        slots = max(1, min(slots, bytes_for_slots // slot_bytes))
+        return Room(min(pages, (budget - slots * slot_bytes) // page_bytes), slots)
 
     def _start(self, admission: Admission) -> list[DecodeRow]:
         """Run the admitted rows' tokens that are not in the cache yet, and draw one more. Returns rows that stopped."""
         if admission.copies:
             self._runner.copy_pages(admission.copies)
+        if admission.state_copies:
+            self._runner.copy_states(admission.state_copies)
 
         rows_by_pass: dict[Pass, list[DecodeRow]] = {}
         for row in admission.rows:
@@ -145,16 +162,21 @@ class PagedDecoder:
         steps = min(self._runner.decode_steps, self._max_new_tokens - shortest)
         self.scheduler.reserve(steps)  # This may evict some of the running rows.
         rows = self.scheduler.running
+        if self._runner.states and steps > 1:
+            self._runner.states.halt_at(self._criteria.halting_tokens(rows))
         return self._append(rows, self._runner.decode(rows, steps))
 
     def _append(self, rows: list[DecodeRow], draws: Draws) -> list[DecodeRow]:
         """Add to each row the tokens that it drew. Returns the rows that stopped."""
         stopped = []
-        for row, tokens, logp in zip(rows, draws.tokens.tolist(), draws.logp.tolist(), strict=True):
+        for row, tokens, logp in zip(rows, draws.tokens, draws.logp, strict=True):
+            length_with_all = len(row) + len(tokens)
             has_stopped = self._criteria.append(row, tokens, logp)
             if has_stopped:
                 stopped.append(row)
             row.cached = len(row) - 1  # Its last token has been drawn, but not yet run.
+            if self._runner.states and len(row) < length_with_all:
+                self.scheduler.drop_state(row)  # The device did not halt it where it stopped.
         return stopped
 
     def _pages_of_row(self, length: int) -> int:

@@ -59,8 +59,16 @@ class Match(NamedTuple):
     partial_page: CachedPage | None  # a further page, of which the row can use the first tokens
     length: int  # in tokens
 
+    def cut_to(self, length: int) -> "Match":
+        """Return the match of only the first `length` of these tokens."""
+        whole_count, rest = divmod(length, PAGE_SIZE)
+        next_page = [*self.whole_pages, self.partial_page][whole_count]
+        return Match(self.whole_pages[:whole_count], next_page if rest else None, length)
 
-class PageCopy(NamedTuple):
+
+class CacheCopy(NamedTuple):
+    """A copy to be made from one page to another, or from one slot of state to another."""
+
     source: int
     target: int
 
@@ -105,7 +113,7 @@ class PrefixCache:
         """How many of a match's whole pages some row holds already, so that sharing them takes no free page."""
         return sum(page.number in self._holders for page in match.whole_pages)
 
-    def attach(self, row: DecodeRow, match: Match) -> PageCopy | None:
+    def attach(self, row: DecodeRow, match: Match) -> CacheCopy | None:
         """Give a new row the cached pages that hold its first tokens.
 
         Whole pages are shared. A page that matches only in part must usually be copied, since the row will write in
@@ -126,7 +134,7 @@ class PrefixCache:
         if is_unheld:
             self._evictable.move_to_end(source.number)  # It has just been of use, so it is evicted last.
         row.pages.append(self._allocate_page())
-        return PageCopy(source.number, target=row.pages[-1])
+        return CacheCopy(source.number, target=row.pages[-1])
 
     def missing(self, rows: Sequence[DecodeRow], lengths: Sequence[int]) -> int:
         """The number of pages that it would take to give each row room for its length in tokens."""
@@ -146,6 +154,11 @@ class PrefixCache:
             first_new -= 1
         for index in range(first_new, pages_for(row.cached)):
             self._remember_page(row, index)
+
+    def last_whole_page(self, row: DecodeRow) -> CachedPage | None:
+        """Return the last page that a row has filled, if there is one. The row must have been remembered."""
+        whole_count = row.cached // PAGE_SIZE
+        return self._tree[row.pages[whole_count - 1]] if whole_count else None
 
     def free(self, row: DecodeRow) -> None:
         """Take a row's pages from it. What it has filled stays in the tree until the memory is needed."""

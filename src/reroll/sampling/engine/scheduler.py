@@ -3,18 +3,21 @@
 A row is waiting, running or paused. An evicted row loses its pages, and keeps its tokens and its random numbers. When
 it comes back its keys are computed again, and it goes on as it would have.
 
+On a model with recurrent layers, a row also holds a slot of state for as long as it holds pages.
+
 The two schedulers differ in how rows come in: `GroupScheduler` is for single turns, and `TurnScheduler` for episodes.
 """
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple
 
 from reroll.kernels.kv_cache import PAGE_SIZE, pages_for
 from reroll.sampling.engine.block_manager import BlockManager
-from reroll.sampling.engine.prefix_cache import Match, PageCopy, PrefixCache
+from reroll.sampling.engine.prefix_cache import CacheCopy, Match, PrefixCache
+from reroll.sampling.engine.state_slots import StateSlots
 from reroll.sampling.rows import DecodeRow
 
 HEADROOM = 128  # tokens that every running row must have room to grow by, before another comes in
@@ -23,22 +26,27 @@ _TOKENS_WORTH_WAITING = 8  # A row waits one pass if another row is about to rea
 
 class Admission(NamedTuple):
     rows: list[DecodeRow]  # They have just begun to run, and have tokens that are not in the cache yet.
-    copies: list[PageCopy]  # These must be made before those tokens are read.
+    # These must be made before those tokens are read.
+    copies: list[CacheCopy]
+    state_copies: list[CacheCopy]
 
 
 class Scheduler(ABC):
     """The queues of rows, and their eviction. The pages must hold any one row at its longest."""
 
-    def __init__(self, blocks: BlockManager | PrefixCache, max_rows: int) -> None:
+    def __init__(self, blocks: BlockManager | PrefixCache, max_rows: int, slots: int) -> None:
+        """`slots` is the number of slots of state, which is 0 for a model that has only attention."""
         self._blocks = blocks
-        self._max_rows = max_rows
+        self._slots = StateSlots(slots) if slots else None
+        self._max_rows = min(max_rows, slots) if slots else max_rows
         self.waiting: deque[DecodeRow] = deque()
         self.running: list[DecodeRow] = []
         self._paused: set[DecodeRow] = set()
         self._idle: dict[DecodeRow, None] = {}  # paused or resumed rows that still have pages, oldest first
         self.evictions = 0
 
-    def add(self, rows: Iterable[DecodeRow]) -> None:
+    def add(self, rows: Sequence[DecodeRow]) -> None:
+        """Queue the rows of one request."""
         self.waiting += rows
 
     @abstractmethod
@@ -63,12 +71,19 @@ class Scheduler(ABC):
         for row in growing:
             self._blocks.grow(row, row.cached + steps)
 
-    def pause(self, rows: list[DecodeRow]) -> None:
-        """Take running rows out of the batch. They keep their pages for as long as memory allows."""
+    def pause(self, rows: list[DecodeRow]) -> list[DecodeRow]:
+        """Take running rows out of the batch, and return them. They keep their pages for as long as memory allows."""
         if rows:
             self._paused.update(rows)
             self._idle |= dict.fromkeys(rows)
             self.running = [row for row in self.running if row not in self._idle]
+        return rows
+
+    def drop_state(self, row: DecodeRow) -> None:
+        """Evict a row that has stopped, and whose recurrent state has run past its last token."""
+        assert self._slots is not None
+        self._slots.free(row)
+        self._evict(row)
 
     def resume(self, row: DecodeRow) -> None:
         """Queue a paused row ahead of all others, since it may still hold pages."""
@@ -95,6 +110,8 @@ class Scheduler(ABC):
         row = self.waiting.popleft()
         self._idle.pop(row, None)
         self._blocks.grow(row, len(row))
+        if self._slots:
+            self._slots.take(row)
         self.running.append(row)
 
     def _evict_oldest_idle(self) -> None:
@@ -108,16 +125,18 @@ class Scheduler(ABC):
         self.evictions += 1
 
     def _free(self, row: DecodeRow) -> None:
-        """Take back a row's pages, after which it no longer counts as idle."""
+        """Take back a row's pages and its slot, after which it no longer counts as idle."""
         self._idle.pop(row, None)
         self._blocks.free(row)
+        if self._slots:
+            self._slots.free(row)
 
 
 class GroupScheduler(Scheduler):
     """Schedules rows that are released as soon as they stop. The rows of a request share their prompt."""
 
-    def __init__(self, pages: int, max_rows: int, max_new_tokens: int) -> None:
-        super().__init__(BlockManager(pages), max_rows)
+    def __init__(self, pages: int, max_rows: int, max_new_tokens: int, slots: int = 0) -> None:
+        super().__init__(BlockManager(pages), max_rows, slots)
         self._max_new_tokens = max_new_tokens
 
     def admit(self) -> Admission:
@@ -134,7 +153,7 @@ class GroupScheduler(Scheduler):
             for _ in group:
                 self._start_next()
             reserved += self._headroom(group)
-        return Admission(self.running[already_running:], copies=[])
+        return Admission(self.running[already_running:], copies=[], state_copies=[])
 
     def note_read(self, rows: list[DecodeRow]) -> None:
         """Do nothing, since no other request will look for these tokens."""
@@ -166,13 +185,13 @@ class TurnScheduler(Scheduler):
     and find it in the cache.
     """
 
-    def __init__(self, pages: int, max_rows: int) -> None:
+    def __init__(self, pages: int, max_rows: int, slots: int = 0) -> None:
         self._cache = PrefixCache(pages)
-        super().__init__(self._cache, max_rows)
+        super().__init__(self._cache, max_rows, slots)
 
     def admit(self) -> Admission:
         """Start waiting rows in their order, but for those that do better to wait for another row's pass."""
-        admission = Admission(rows=[], copies=[])
+        admission = Admission(rows=[], copies=[], state_copies=[])
         deferred: list[DecodeRow] = []
         beginnings: set[Hashable] = set()  # what the admitted rows are about to read
         reserved = 0  # free pages that are kept for the rows ahead to grow into
@@ -181,8 +200,8 @@ class TurnScheduler(Scheduler):
 
         while self.waiting and len(self.running) + len(deferred) < self._max_rows:
             row = self.waiting[0]
-            match = None if row.pages else self._cache.match(row)
-            beginning = _uncached_beginning(row, match)
+            match = None if row.pages else self._match(row)
+            beginning = self._beginning(row, match)
             if beginning is not None and beginning in beginnings:
                 # Another row is about to read these very tokens, so this one finds them cached at the next step.
                 deferred.append(self.waiting.popleft())
@@ -203,6 +222,22 @@ class TurnScheduler(Scheduler):
         """Offer the tokens that these rows have just read to all later rows."""
         for row in rows:
             self._cache.remember(row)
+
+    def _match(self, row: DecodeRow) -> Match:
+        """Find the longest beginning of a row that it need not read."""
+        return self._cache.match(row)
+
+    def _beginning(self, row: DecodeRow, match: Match | None) -> Hashable | None:
+        """Return a key for the first few tokens of a row that the prefix cache lacks. `match` is what the cache has.
+
+        Rows with equal keys would compute the same tokens, so all but one can wait and then find those cached. The
+        key is None where waiting gains nothing: for a row with its own pages, or with only its last token to read.
+        """
+        if match is None or match.length == len(row) - 1:
+            return None
+        last_whole_page = match.whole_pages[-1] if match.whole_pages else None
+        start = len(match.whole_pages) * PAGE_SIZE
+        return last_whole_page, tuple(row.tokens(start, match.length + _TOKENS_WORTH_WAITING))
 
     def _admit_next(self, match: Match | None, admission: Admission) -> None:
         """Start the first waiting row, and add it and any page copy that it needs to `admission`.
@@ -226,16 +261,3 @@ class TurnScheduler(Scheduler):
         """The number of pages that a row lacks for its present tokens and for up to `HEADROOM` more."""
         length = len(row) + min(HEADROOM, row.turn_room)
         return max(0, pages_for(length) - len(row.pages))
-
-
-def _uncached_beginning(row: DecodeRow, match: Match | None) -> Hashable | None:
-    """Return a key for the first few tokens of a row that the prefix cache lacks. `match` is what the cache has.
-
-    Rows with equal keys would compute the same tokens, so all but one of them can wait and then find those cached.
-    The key is None where waiting gains nothing: for a row with its own pages, or with only its last token to read.
-    """
-    if match is None or match.length == len(row) - 1:
-        return None
-    last_whole_page = match.whole_pages[-1] if match.whole_pages else None
-    start = len(match.whole_pages) * PAGE_SIZE
-    return last_whole_page, tuple(row.tokens(start, match.length + _TOKENS_WORTH_WAITING))

@@ -8,9 +8,10 @@ from torch import Tensor
 from reroll.kernels.interface import Distribution
 from reroll.kernels.pytorch.draw import filtered
 from reroll.kernels.tensors import matmul
+from reroll.models.forward import experts
 from reroll.models.forward.runtime import Runtime
 from reroll.models.language_model import LanguageModel
-from reroll.models.selfcheck.parts import Disagreement, passes, triton_kernels, try_kernel
+from reroll.models.selfcheck.parts import Disagreement, Outcomes, passes, triton_kernels, try_kernel
 from reroll.models.selfcheck.reference import (
     plain_hidden_states,
     plain_log_softmax,
@@ -47,11 +48,21 @@ def selfcheck_sampling(runner: ModelRunner, policy: LanguageModel, compile: bool
         return
 
     try_kernel(runtime, outcomes, "draw", triton, partial(_check_draws, runner))
-    has_attention = try_kernel(runtime, outcomes, "paged_attention", triton, partial(_check_decoding, runner))
-    experts_failed = outcomes.get("triton_grouped_matmul", "on") != "on"
-    # PyTorch's paged attention and its experts have no fixed shapes, so no graph can hold them.
-    if has_attention and not experts_failed:
+    try_kernel(runtime, outcomes, "paged_attention", triton, partial(_check_decoding, runner))
+    if runner.states:
+        try_kernel(runtime, outcomes, "state_step", triton, partial(_check_decoding, runner))
+    if _can_be_captured(runtime, outcomes):
         _try_graphs(runner, policy, compile)
+
+
+def _can_be_captured(runtime: Runtime, outcomes: Outcomes) -> bool:
+    """Whether a graph can hold a decode step. PyTorch's bodies of these kernels have no fixed shapes or addresses."""
+    names = ["paged_attention"]
+    if runtime.findings.states:
+        names.append("state_step")
+    if experts.taken_over(runtime.module):
+        names.append("grouped_matmul")
+    return all(outcomes.get(f"triton_{name}") == "on" for name in names)
 
 
 def _try_graphs(runner: ModelRunner, policy: LanguageModel, compile: bool) -> None:

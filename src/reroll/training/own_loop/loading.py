@@ -1,6 +1,6 @@
 """Loading a model for a loop of your own, which has no run folder and no data to plan by, and saving it."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from reroll.configs import model_config
@@ -9,11 +9,11 @@ from reroll.conversation.settings import SETTINGS_FILE
 from reroll.distributed import ranks
 from reroll.errors import InputError
 from reroll.models.config import LoraSettings
-from reroll.models.devices import seed_everything
+from reroll.models.devices import Placement, seed_everything
 from reroll.models.language_model import LanguageModel
-from reroll.models.memory.footprint import Training, Workload
 from reroll.models.memory.out_of_memory import MicroBatchSize
 from reroll.models.memory.planning import Overrides, Plan, make_plan
+from reroll.models.memory.workload import Training, Workload
 from reroll.models.saving.folders import save_adapter, save_model
 from reroll.models.selfcheck.scoring import selfcheck_scoring
 from reroll.models.setup import ModelSetup
@@ -40,16 +40,21 @@ def load_for_training(
     setup = resolve_quantization(setup, lora.lora_rank)
     check_weights(setup, lora, classifier=False)
     check_optimizer(options, setup.placement.shard)
-    plan = _plan_for_usual_round(options, setup, lora)
 
-    seed_everything(options.seed)
-    network = LanguageModel(
-        setup.source,
-        setup.placement,
-        trainable=True,
-        activation_checkpointing=plan.activation_checkpointing,
-        **asdict(lora),
-    )
+    def plan_and_load(placement: Placement) -> tuple[Plan, LanguageModel]:
+        plan = _plan_for_usual_round(options, replace(setup, placement=placement), lora)
+        seed_everything(options.seed)
+        return plan, LanguageModel(
+            setup.source,
+            placement,
+            trainable=True,
+            activation_checkpointing=plan.activation_checkpointing,
+            long_sequences=plan.long_sequences,
+            **asdict(lora),
+        )
+
+    plan, network = setup.placement.load(plan_and_load)
+    setup = replace(setup, placement=network.runtime.placement)
     selfcheck_scoring(network, plan.compile, plan.micro_batch_tokens)
 
     lr = options.lr
@@ -82,6 +87,7 @@ def _plan_for_usual_round(options: PolicyOptions, setup: ModelSetup, lora: LoraS
         compile=options.compile,
         activation_checkpointing=options.given_activation_checkpointing,
         device_memory=options.device_memory,
+        may_recompute=options.given_activation_checkpointing is not False,
     )
     return make_plan(setup.source, setup.placement, overrides, workload, training)
 

@@ -11,7 +11,7 @@ from reroll.algorithms.schedules import LrSchedule
 from reroll.errors import InputError
 from reroll.models.devices import deterministic
 from reroll.models.language_model import LanguageModel, StartingWeights
-from reroll.models.memory.footprint import Workload
+from reroll.models.memory.workload import Workload
 from reroll.options.algorithms import ALGORITHMS, METHOD_OPTIONS
 from reroll.options.training import TrainOptions
 from reroll.records import Group

@@ -1,4 +1,4 @@
-"""What saving a run's model will take of the host's memory and of the disk, worked out before any weights load."""
+"""What a run will take of the host's memory and of the disk, worked out before any weights load."""
 
 import shutil
 from contextlib import suppress
@@ -38,10 +38,12 @@ class HostPlan:
     memory_limit: int  # with swap, and whatever other processes hold now
     out: Path
     can_stay_unmerged: bool
+    activations: int = 0  # the bytes that the longest sequence keeps on the host during an update
 
     def in_gib(self) -> dict[str, float]:
         """Return the needs and what is free, in GiB, as a dry run shows them."""
         sizes = {
+            "activations": self.activations or None,
             "saving": self.memory.most,
             "free_memory": self.memory.free,
             "disk": self.disk.most,
@@ -52,6 +54,7 @@ class HostPlan:
     def check(self, may_refuse: bool) -> None:
         """Refuse a run that surely cannot save its model, if `may_refuse`, and warn of any other that might not."""
         refusals = self._check_memory() + self._check_disk()
+        self._check_activations()
         if refusals and may_refuse:
             raise InputError("\n".join(refusals))
         for refusal in refusals:
@@ -70,6 +73,16 @@ class HostPlan:
             message = "Saving the model may take %s of the host's memory, and %s is free. %s"
             log.warning(message, _shown(memory.most), _shown(memory.free), remedy)
         return []
+
+    def _check_activations(self) -> None:
+        """Warn if the longest sequence that the run allows would keep more on the host than is free there."""
+        if self.memory.free is not None and self.activations > self.memory.free:
+            log.warning(
+                "A sequence of the greatest length keeps %s in the host's memory, and %s is free. Give it more "
+                "memory, or shorten the sequences.",
+                _shown(self.activations),
+                _shown(self.memory.free),
+            )
 
     def _check_disk(self) -> list[str]:
         """Return a refusal if the disk has no room for the model, and warn if it may have none for the whole run."""
@@ -102,10 +115,13 @@ class _Saving(NamedTuple):
     most_memory: int
 
 
-def plan_host(options: TrainingOptions, inputs: Inputs, optimizer_bytes: int) -> HostPlan:
+def plan_host(
+    options: TrainingOptions, inputs: Inputs, optimizer_bytes: int, activation_bytes: int
+) -> HostPlan:
     """Work out how much of the host's memory and disk a run needs for its models and checkpoints.
 
     `optimizer_bytes` is the optimiser's state on all ranks, which a checkpoint holds beside the trained weights.
+    `activation_bytes` is what an update keeps on the host at most.
     """
     lora = inputs.lora
     is_classifier = options.command == "reward-model"
@@ -123,7 +139,7 @@ def plan_host(options: TrainingOptions, inputs: Inputs, optimizer_bytes: int) ->
     checkpoint_bytes = trained_bytes + optimizer_bytes
     adapter_bytes = trained_bytes if lora.lora_rank else 0
     disk = _disk_need(options, inputs, saving.file_bytes, adapter_bytes, checkpoint_bytes)
-    return HostPlan(memory, disk, memory_limit, inputs.out, can_stay_unmerged=merges_adapter)
+    return HostPlan(memory, disk, memory_limit, inputs.out, merges_adapter, activation_bytes)
 
 
 def _saving_whole_model(module: Any, inputs: Inputs) -> _Saving:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,9 +11,11 @@ from reroll.algorithms.schedules import LrSchedule
 from reroll.distributed import ranks
 from reroll.errors import InputError
 from reroll.models.devices import Placement, seed_everything
-from reroll.models.memory.footprint import GIB, MemoryModel, Training, Workload
+from reroll.models.memory.footprint import Footprint, MemoryModel
+from reroll.models.memory.notices import describe_plan, what_would_be_faster
 from reroll.models.memory.out_of_memory import MicroBatchSize
 from reroll.models.memory.planning import make_plan
+from reroll.models.memory.workload import Training, Workload
 from reroll.models.network import Network
 from reroll.models.selfcheck.scoring import selfcheck_scoring
 from reroll.options.stage import TrainingOptions
@@ -50,6 +53,9 @@ class Job:
         self.inputs = inputs
         self._source = inputs.setup.source
         self._placement = inputs.setup.placement
+        if inputs.previous and inputs.previous.info.get("precision") == "fp32":
+            self._placement = self._placement.fallback  # A run keeps the precision that was chosen for it.
+        self._reference = reference
         self._shards = ranks.world_size() if self._placement.shard else 1
 
         lora_rank = inputs.lora.lora_rank
@@ -67,55 +73,55 @@ class Job:
         reward_model = inputs.reward_metadata.get("reward_model", {})
         frozen_weights = workload.reward_model_weights + reward_model.get("parameters", 0)
         self._workload = replace(workload, reward_model_weights=frozen_weights)
-        self._plan_memory(reference)
+        self.micro_batch = MicroBatchSize(tokens=0, sharded=self._placement.shard)  # The plan sets its size.
+        self._plan_memory()
         self._host = ranks.on_main(self._check_host)
 
-    def _plan_memory(self, reference: bool) -> None:
+    def _plan_memory(self) -> None:
         """Choose the micro-batch size, activation checkpointing and the cache, and record them for run.json."""
         options = self.options
         lora = self.inputs.lora
-        training = Training(lora.lora_rank, reference, self._shards, lora.lora_targets, options.optimizer)
+        training = Training(
+            lora.lora_rank, self._reference, self._shards, lora.lora_targets, options.optimizer
+        )
         placement = _placement_to_plan_for(self._placement, options)
         overrides = kept_choices(self.inputs.previous, options, placement.device.type)
 
-        self._memory = MemoryModel(self._source, placement, self._workload, training)
         self.plan = make_plan(self._source, placement, overrides, self._workload, training)
-        self.micro_batch = MicroBatchSize(self.plan.micro_batch_tokens, self._placement.shard)
+        self._memory = MemoryModel(self._source, placement, self._workload, training, self.plan.compile)
+        self.micro_batch.tokens = self.plan.micro_batch_tokens
 
         self.info["options"]["micro_batch_tokens"] = self.plan.micro_batch_tokens
         self.info["options"]["activation_checkpointing"] = self.plan.activation_checkpointing
         self.info["plan"] = {"cache_bytes": self.plan.cache_bytes, "compile": self.plan.compile}
+        self.info["plan"] |= self.plan.long_sequences.in_use()
         if placement.device.type == "cuda" and ranks.is_main() and not options.quiet:
-            self._show_plan()
+            log.warning(
+                "%s", describe_plan(self.plan, self._workload.samples, self._memory_in_gib()["peak_gib"])
+            )
+            for advice in what_would_be_faster(self._memory, overrides, self.plan):
+                log.warning("%s", advice)
 
     def _check_host(self) -> HostPlan:
         """Check that the host has the memory and the disk to save the run, and return what that takes.
 
         A dry run only warns, since it may be made on another machine than the run.
         """
-        footprint = self._memory.footprint(self.plan.micro_batch_tokens, self.plan.activation_checkpointing)
+        footprint = self._footprint()
         optimizer_bytes = self._shards * footprint.fixed["optimizer"]
-        host = plan_host(self.options, self.inputs, optimizer_bytes)
+        host = plan_host(self.options, self.inputs, optimizer_bytes, footprint.on_host)
         host.check(may_refuse=not self.options.dry_run)
         return host
 
+    def _footprint(self) -> Footprint:
+        plan = self.plan
+        return self._memory.footprint(
+            plan.micro_batch_tokens, plan.activation_checkpointing, plan.long_sequences
+        )
+
     def _memory_in_gib(self) -> dict[str, float]:
         """Return the device memory that each part of the run takes under its plan."""
-        footprint = self._memory.footprint(self.plan.micro_batch_tokens, self.plan.activation_checkpointing)
-        return footprint.in_gib(self.plan.cache_bytes)
-
-    def _show_plan(self) -> None:
-        """Log the memory settings that were planned for the GPU, and the peak that they should reach."""
-        cache = ""
-        if self._workload.samples:
-            cache = f", a cache of up to {(self.plan.cache_bytes or 0) / GIB:.1f} GiB"
-        log.warning(
-            "Planned for the GPU's memory: micro-batches of %d tokens, activation checkpointing %s%s; about %.1f GiB.",
-            self.plan.micro_batch_tokens,
-            "on" if self.plan.activation_checkpointing else "off",
-            cache,
-            self._memory_in_gib()["peak_gib"],
-        )
+        return self._footprint().in_gib(self.plan.cache_bytes)
 
     def dry_run(self, prompt: list[int]) -> Run:
         """Show one prompt and the memory that the run needs, and return them as a run that was never written."""
@@ -146,15 +152,7 @@ class Job:
             f"loading {self._source.name} on {self._placement.device}, in {self._placement.precision}"
         )
 
-        seed_everything(self.options.seed)
-        network = kind(
-            self._source,
-            self._placement,
-            trainable=True,
-            activation_checkpointing=self.plan.activation_checkpointing,
-            longest=self._workload.longest,
-            **asdict(self.inputs.lora),
-        )
+        network = self._placement.load(partial(self._load_with, kind))
         self.info |= {
             "start_weights": network.start_weights,
             "ranks": ranks.world_size(),
@@ -169,6 +167,22 @@ class Job:
         check_same_run(self.inputs.previous, self.info, self.options.is_steered)
         selfcheck_scoring(network, self.plan.compile, self.plan.micro_batch_tokens)
         return network
+
+    def _load_with(self, kind: type[N], placement: Placement) -> N:
+        """Load the model with this placement, and plan again first if that is not the one which was planned for."""
+        if placement != self._placement:
+            self._placement = placement
+            self._plan_memory()
+        seed_everything(self.options.seed)
+        return kind(
+            self._source,
+            placement,
+            trainable=True,
+            activation_checkpointing=self.plan.activation_checkpointing,
+            long_sequences=self.plan.long_sequences,
+            longest=self._workload.longest,
+            **asdict(self.inputs.lora),
+        )
 
     def _check_ranks_agree(self) -> None:
         """Refuse a launch whose ranks have not all read the same weights and the same rows."""

@@ -97,6 +97,7 @@ def kept_choices(previous: Run | None, options: TrainingOptions, device_type: st
         compile=options.compile,
         activation_checkpointing=options.given_activation_checkpointing,
         device_memory=options.device_memory,
+        may_recompute=options.given_activation_checkpointing is not False,
     )
     if previous is None or not previous.info.get("device", "").startswith(device_type):
         return choices

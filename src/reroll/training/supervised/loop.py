@@ -15,8 +15,8 @@ from torch import Tensor
 from reroll.data.order import Shuffled
 from reroll.distributed import ranks
 from reroll.models.forward.packing import MicroBatch
-from reroll.models.memory.footprint import Workload
 from reroll.models.memory.out_of_memory import MicroBatchSize
+from reroll.models.memory.workload import Workload
 from reroll.models.network import Network
 from reroll.options.training import SupervisedOptions
 from reroll.records import TokenGroup

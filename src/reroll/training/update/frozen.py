@@ -1,6 +1,7 @@
 """A second model, which is never trained, and scores the tokens that the policy wrote."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ class FrozenModel:
     def load(self, micro_batch_size: MicroBatchSize) -> None:
         """Load the weights onto the policy's device, and turn on the kernels that pass their checks."""
         self._micro_batch_size = micro_batch_size
-        self._model = LanguageModel(self.source, self._placement, longest=self._longest)
+        self._model = self._placement.load(partial(LanguageModel, self.source, longest=self._longest))
         selfcheck_scoring(self._model)
 
     def fingerprint(self) -> str | None:
