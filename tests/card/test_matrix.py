@@ -156,9 +156,8 @@ def starting_model(folder, weights, precision, device):
 
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
         for name, layer in module.model.named_modules():
-            if isinstance(layer, torch.nn.Linear) and not name.endswith(
-                "gate"
-            ):  # routers keep their precision
+            # Routers keep their precision, and so does a layer whose weight Mamba reads directly.
+            if isinstance(layer, torch.nn.Linear) and not name.endswith(("gate", "mamba.out_proj")):
                 values = layer.weight.data.to(device, dtype)
                 packed, state = quantize_4bit(values, quant_type="nf4", compress_statistics=True)
                 layer.weight.data = dequantize_4bit(packed, state).float().cpu()

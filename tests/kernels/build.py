@@ -63,10 +63,8 @@ def launch_decoding(dtype, width, vocab, heads, kv_heads, size, window, softcap)
         states = [half(rows, count, size) for count in (heads, kv_heads, kv_heads)]
         table, positions = empty(rows, 4096 // PAGE_SIZE, dtype=torch.int32), empty(rows, dtype=torch.int64)
         paged_attention.attend(*states, addresses, table, positions, 0.1, window, softcap, None)
-    layer = torch.nn.Linear(width, vocab, bias=False, device="meta", dtype=dtype)
-    draw.draw_from_full_logits(
-        half(4, width), layer, empty(4, 2, dtype=torch.float32), Distribution(0.7, 20, 0.9)
-    )
+    for limit, by_count in ((20, True), (0.9, False)):
+        draw.cutoff(empty(4, vocab, dtype=torch.float32), limit, by_count=by_count)
 
     slots, keys = empty(4, dtype=torch.int64), half(4, 16, 128)
     state_step.convolve(half(4, 8192), half(8192, 4), None, addresses, slots)

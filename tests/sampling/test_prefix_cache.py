@@ -165,7 +165,7 @@ def test_reading_from_the_cache_waits_for_the_device_only_to_fetch_the_drawn_tok
 
         setattr(runner, name, without_waits)
 
-    passes = {"copy_pages", "_prefill_rest", "_run_over_cache"}
+    passes = {"copy_pages", "_prefill_rest", "_over_cache", "_run"}
     for name in passes:
         watch(name)
     first = tokens(0, 20)

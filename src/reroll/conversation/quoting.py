@@ -28,10 +28,8 @@ class Quoting:
         self._tokenizer = tokenizer
         # A regex takes the first alternative that matches, so a token must come before any that is its prefix.
         longest_first = sorted(special_tokens(tokenizer).values(), key=len, reverse=True)
-        self._words = [
-            _MARK,
-            *longest_first,
-        ]  # Hiding the mark too means that no text can fake a placeholder.
+        # Hiding the mark too means that no text can fake a placeholder.
+        self._words = [_MARK, *longest_first]
         self._any_word = re.compile("|".join(map(re.escape, self._words)))
 
     def hide(self, value: Any) -> Any:

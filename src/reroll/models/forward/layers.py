@@ -137,9 +137,8 @@ class Layers:
         if "reroll_kernel" in kwargs:
             kwargs["reroll_kernel"] = own_kernel(kwargs["reroll_kernel"])
         tokens = token_count(args[0] if args else kwargs["hidden_states"])
-        is_sliced = (
-            tokens > self._long_sequences.slice_above
-        )  # Each number of slices would need its own code.
+        # A sliced pass is not compiled, since each number of slices would need its own code.
+        is_sliced = tokens > self._long_sequences.slice_above
         run = partial(self._run_compiled, forward) if reroll_compiled and not is_sliced else forward.eager
         if tokens <= self._checkpoint_above or not torch.is_grad_enabled():
             return run(*args, **kwargs)

@@ -59,9 +59,8 @@ class ModelSource:
         if not isinstance(length, int) or length <= 0:
             return None
         rope = getattr(config, "rope_parameters", None) or {}
-        if (
-            rope.get("rope_type") == "yarn"
-        ):  # Those who extend a context with YaRN often leave the old length in place.
+        # Those who extend a context with YaRN often leave the old length in place.
+        if rope.get("rope_type") == "yarn":
             original = rope.get("original_max_position_embeddings") or length
             return max(length, int(original * (rope.get("factor") or 1)))
         return length
