@@ -45,12 +45,12 @@ class Activations:
             return PassBytes(stream + kept, in_a_layer=tokens * recurrent.passing, on_host=0)
 
         # Only each layer's input is kept, and one layer's activations exist while it is recomputed.
-        in_attention = (
-            _ATTENTION_PEAK_BYTES * self._attention_values + recurrent.kept_by_one + recurrent.passing
-        )
+        in_attention = _ATTENTION_PEAK_BYTES * self._attention_values + recurrent.kept_by_one
         in_norms = self._norm_bytes(is_compiled=False) / sizes.layers
         in_mlp = _MLP_PEAK_VALUES * self._mlp_values * self.value_bytes
-        in_a_layer = int(tokens * (in_attention + in_norms) + self._mlp_tokens(tokens, sliced) * in_mlp)
+        # The MLP's activations are freed before the backward pass reaches a recurrent layer's scan.
+        passing = max(self._mlp_tokens(tokens, sliced) * in_mlp, tokens * recurrent.passing)
+        in_a_layer = int(tokens * (in_attention + in_norms) + passing)
 
         layer_input = tokens * self.width * (_FP32_BYTES if self.trains_all_weights else self.value_bytes)
         if offloaded:
