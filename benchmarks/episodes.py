@@ -238,10 +238,10 @@ def _measure_round(model: str, prompts: int, **interaction: Any) -> _Round:
     run_episodes = EpisodeRunner.run
     run_backbone = model_runner.run_backbone
 
-    def run_backbone_counted(module: Any, ids: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    def run_backbone_counted(module: Any, ids: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
         measured.tokens_read += len(ids)
         measured.passes += 1
-        return run_backbone(module, ids, *arguments)
+        return run_backbone(module, ids, *arguments, **options)
 
     def run_episodes_timed(*arguments: Any) -> Any:
         began = time.perf_counter()

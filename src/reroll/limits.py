@@ -5,6 +5,7 @@ from reroll.errors import InputError
 MAX_RECORD_CHARACTERS = 16 * 2**20
 MAX_REQUEST_BYTES = 16 * 2**20  # from an agent
 MAX_NESTING = 64
+MAX_IMAGE_PIXELS = 64_000_000
 MAX_EXPRESSION_CHARACTERS = 1000
 
 # A compressed file may grow to the floor whatever its size, and beyond that by the ratio, up to the ceiling.

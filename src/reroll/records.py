@@ -11,6 +11,9 @@ from enum import StrEnum
 from itertools import compress
 from typing import Any, NamedTuple
 
+from reroll.images.image import Image
+from reroll.images.tokens import has_images, image_tokens
+
 Message = dict[str, Any]
 Text = str | list[Message]  # plain text, or a chat
 
@@ -27,6 +30,8 @@ class Example:
     answer: Any = None  # the gold answer, as the file gives it
     template_kwargs: dict[str, Any] | None = None  # the row's own, such as its tools
     plain_prompt: str | None = None  # the prompt as it was read, if that was text. Episodes make it a chat.
+    # These are all the images of the prompt and the completion. A plain prompt has a mark for each.
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +83,11 @@ class Sequence:
     @property
     def tokens(self) -> list[int]:
         return self.prompt_ids + self.completion_ids
+
+    @property
+    def images(self) -> list[Image]:
+        """The images that the model saw, in order. Their placeholders among the tokens carry them."""
+        return [token.image for token in image_tokens(self.tokens)]
 
     @property
     def trained_logp(self) -> list[float]:
@@ -240,6 +250,10 @@ class TokenGroup:
         if self.loss_mask is None:
             return [len(ids) for ids in self.completions]
         return [sum(mask) for mask in self.loss_mask]
+
+    @property
+    def has_images(self) -> bool:
+        return any(map(has_images, (self.prompt, *self.completions)))
 
     def mask_of(self, index: int) -> list[bool]:
         """Return which tokens of the completion at `index` are trained. Without a mask, all are."""

@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from reroll.configs import model_config
-from reroll.conversation.encoder import Encoder
 from reroll.conversation.settings import ChatSettings
 from reroll.data.examples import Data
-from reroll.models.setup import ModelSetup
+from reroll.models.setup import ModelSetup, make_encoder
 from reroll.options.tasks import TaskSpec, naming_task
 from reroll.rewards.combined import RewardConfig, Rewards
 from reroll.rollouts.interaction import Interaction, InteractionConfig
@@ -162,6 +161,4 @@ def common_setup(specs: Specs, setups: Mapping[str, ModelSetup]) -> ModelSetup:
         template_kwargs=template_kwargs,
     )
 
-    source = base.source
-    encoder = Encoder(source.tokenizer, source.stop_ids, settings, is_chat, source.name, source.vocab_size)
-    return replace(base, encoder=encoder)
+    return replace(base, encoder=make_encoder(base.source, base.config, settings, is_chat))

@@ -242,7 +242,7 @@ def double(**arguments):
 def test_a_pair_takes_a_schema_in_any_usual_form(schema):
     tool = tool_from_pair(schema, double)
     assert describe_tools({"double": tool}) == [SCHEMA]
-    assert call_tool(tool, {"from": 4}) == "8"
+    assert call_tool(tool, {"from": 4})["content"] == "8"
     with pytest.raises(BadArguments, match="from: 'x' is not of type 'integer'"):
         call_tool(tool, {"from": "x"})
 
@@ -253,7 +253,7 @@ def test_a_pair_keeps_what_partial_has_bound():
         return factor * arguments["from"]
 
     tool = tool_from_pair(ARGUMENTS, partial(scale, factor=2))
-    assert call_tool(tool, {"from": 4}) == "8"
+    assert call_tool(tool, {"from": 4})["content"] == "8"
     with pytest.raises(BadArguments, match="factor: there is no such argument"):
         call_tool(tool, {"from": 4, "factor": 100})
     assert tool.schema["function"]["description"] == "Scale it."

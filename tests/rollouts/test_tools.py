@@ -149,7 +149,7 @@ def test_other_styles_of_description():
         },
     }
     assert described(Search())["parameters"]["required"] == ["colour"]
-    assert call_tool(Search(), {"colour": 1}) == "REDREDRED"
+    assert call_tool(Search(), {"colour": 1})["content"] == "REDREDRED"
     with pytest.raises(BadArguments, match="limit"):
         call_tool(Search(), {"colour": 1, "limit": 10})
 
@@ -161,7 +161,7 @@ def test_bound_arguments_are_hidden_and_stay_bound():
 
     tool = functools.partial(query, "db", key="secret", user="me")
     assert list(described(tool)["parameters"]["properties"]) == ["sql"]
-    assert call_tool(tool, {"sql": "select"}) == "db select secret"
+    assert call_tool(tool, {"sql": "select"})["content"] == "db select secret"
     for name in ("key", "user"):
         with pytest.raises(BadArguments, match=f"{name}: there is no such argument"):
             call_tool(tool, {"sql": "select", name: "mine"})
@@ -177,8 +177,8 @@ def test_near_misses_are_converted_and_the_models_message_is_left_alone():
         return repr((code, count, unit))
 
     arguments = {"code": 1234, "count": "5", "tags": [], "unit": None}
-    assert call_tool(functools.cache(add), {"a": "2", "b": 3}) == "5"
-    assert call_tool(note, arguments) == "('1234', 5, None)"
+    assert call_tool(functools.cache(add), {"a": "2", "b": 3})["content"] == "5"
+    assert call_tool(note, arguments)["content"] == "('1234', 5, None)"
     assert arguments["tags"] == []
 
 

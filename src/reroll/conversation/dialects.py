@@ -6,9 +6,11 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from reroll.conversation.images import ImageEncoder
 from reroll.conversation.probes import MARKER, USER, call_id, calling_turn
 from reroll.data.layouts.messages import REASONING_KEYS, SYSTEM_TOOL_KEYS
 from reroll.data.layouts.tools import as_tools
+from reroll.images.marks import in_parts, texts_of, without_images
 from reroll.records import Message
 
 _TAGGED = re.compile(r"<(?P<tag>\w+)>\n?(?P<reply>.*?)\n?</(?P=tag)>\s*", re.DOTALL)
@@ -18,9 +20,11 @@ _PROBE_TOOL = {"name": MARKER, "description": "b", "parameters": {"type": "objec
 class Dialect:
     """What one chat template expects. Each fact is found by a probe, the first time that it is needed."""
 
-    def __init__(self, probe: Callable[..., str]) -> None:
+    def __init__(self, probe: Callable[..., str], images: ImageEncoder) -> None:
         """`probe` renders a chat with some template arguments, and gives "" where the template fails on it."""
         self._probe = probe
+        self._images = images
+        self._takes_image_parts: dict[str, bool] = {}  # by role
 
     def translated(
         self, chat: list[Message], arguments: dict[str, Any]
@@ -29,14 +33,60 @@ class Dialect:
         chat, arguments = self._with_tools_placed(chat, arguments)
         messages = []
         for message in chat:
-            if message["role"] == "tool":
+            if message["role"] == "tool" and "images" not in message:
                 for reply in self._untagged_replies(message["content"]):
                     messages.append(message | {"content": reply})
             elif message["role"] == "developer" and not self._knows_developer_role:
                 messages.append(message | {"role": "system"})
             else:
                 messages.append(self._with_fields_translated(message))
-        return messages, arguments
+        return [self._with_content_translated(message) for message in messages], arguments
+
+    @cached_property
+    def image_text(self) -> str:
+        """What the template writes for an image, such as its token between two that open and close it."""
+        token = self._images.token
+        parts = [{"type": "text", "text": MARKER}, {"type": "image"}, {"type": "text", "text": MARKER}]
+        texts = self._probe([{"role": "user", "content": parts}]).split(MARKER)
+        is_between = len(texts) == 3 and token in texts[1]
+        return texts[1] if is_between else token
+
+    def _with_content_translated(self, message: Message) -> Message:
+        """Return a message with its images as parts, or else in its text. Some templates take only parts."""
+        if "images" not in message:
+            wants_parts = isinstance(message["content"], str) and self._takes_only_parts
+            return (
+                message | {"content": [{"type": "text", "text": message["content"]}]}
+                if wants_parts
+                else message
+            )
+        if self._writes_image_parts(message["role"]):
+            return in_parts(message, lambda image: {"type": "image"})
+        with_text = without_images(message) | {"content": self.image_text.join(texts_of(message))}
+        return self._with_content_translated(with_text)
+
+    def _writes_image_parts(self, role: str) -> bool:
+        """Whether the template writes an image's token for a part in a message of this role."""
+        if role not in self._takes_image_parts:
+            token = self._images.token
+            message = {"role": role, "content": [{"type": "image"}, {"type": "text", "text": MARKER}]}
+            chat = [message] if role == "user" else [message, USER]
+            if role == "tool":
+                chat = [
+                    USER,
+                    calling_turn(["f"], arguments={}),
+                    message | {"name": "f", "tool_call_id": call_id(0)},
+                ]
+            text = self._probe(chat)
+            self._takes_image_parts[role] = text.count(token) == 1 and MARKER in text
+        return self._takes_image_parts[role]
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Whether the template writes a message's text only if that is in a list of parts, as some for images do."""
+        if MARKER in self._probe([{"role": "user", "content": MARKER}]):
+            return False
+        return MARKER in self._probe([{"role": "user", "content": [{"type": "text", "text": MARKER}]}])
 
     def _with_fields_translated(self, message: Message) -> Message:
         """Return a message with its reasoning under the template's key, and its calls in the template's form."""

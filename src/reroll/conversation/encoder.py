@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from reroll.conversation.images import ImageEncoder
 from reroll.conversation.probes import MARKER, USER
 from reroll.conversation.settings import PLAIN_TEMPLATE, ChatSettings
 from reroll.conversation.targets import reply_text
 from reroll.conversation.template import ChatTemplate
 from reroll.data.layouts.messages import as_role
 from reroll.errors import BadRow, InputError
+from reroll.images.image import Image
+from reroll.images.marks import MARK, images_in
 from reroll.records import Example, Text
 from reroll.terminal import log
 from reroll.transcripts import plain
 
+T = TypeVar("T")
 _TEXTS_AT_ONCE = 1024
 # Stop tokens at most this far apart are one ending, such as end of turn, a line break, end of text.
 _MAX_STOP_DISTANCE = 2
@@ -37,11 +41,16 @@ class Encoder:
         chat_data: bool,
         name: str,
         vocab_size: int | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
-        """`chat_data` says that the data has chats. `name` and `vocab_size` are the model's."""
+        """`chat_data` says that the data has chats. `name` and `vocab_size` are the model's.
+
+        Without `images`, the model reads only text, and an image is refused.
+        """
         self.tokenizer = tokenizer
         self.settings = settings
-        self.template = ChatTemplate(tokenizer, settings.template_kwargs, name)
+        self.images = images or ImageEncoder(name)
+        self.template = ChatTemplate(tokenizer, settings.template_kwargs, name, self.images)
         self.is_chat = chat_data or settings.wrap_plain_prompts
         if self.is_chat and not tokenizer.chat_template:
             log.warning(
@@ -72,7 +81,7 @@ class Encoder:
 
     def prompts(self, examples: Sequence[Example]) -> list[list[int]]:
         """Return the ids of each example's prompt, ready to sample from."""
-        prompt_ids = self._encode(_render_each(self._render_prompt, examples))
+        prompt_ids = self._encode_with_images(examples, _for_each(self._render_prompt, examples))
         self._check_model_has_tokens(prompt_ids, examples)
         return prompt_ids
 
@@ -82,11 +91,12 @@ class Encoder:
             raise InputError(
                 "tokenizer: it has no end-of-text token, so no completion could end. Give it an eos_token."
             )
-        prompts = _render_each(self._render_prompt, examples)
-        replies = _render_each(self._render_reply, examples, prompts)
+        prompts = _for_each(self._render_prompt, examples)
+        replies = _for_each(self._render_reply, examples, prompts)
         # A reply is tokenised after its prompt, since alone it might begin with other tokens.
-        all_whole_ids = self._encode([prompt + reply for prompt, reply in zip(prompts, replies, strict=True)])
-        all_prompt_ids = self._encode(prompts)
+        wholes = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
+        all_whole_ids = self._encode_with_images(examples, wholes)
+        all_prompt_ids = self._encode_with_images(examples, prompts)
 
         exchanges = []
         for example, reply, prompt_ids, whole_ids in zip(
@@ -101,7 +111,7 @@ class Encoder:
 
     def wholes(self, examples: Sequence[Example]) -> list[list[int]]:
         """Return the ids of each example's prompt and completion as one text, the way a reward model reads them."""
-        texts = _render_each(self._render_whole, examples)
+        texts = _for_each(self._render_whole, examples)
         whole_ids = self._encode(texts, add_special_tokens=True)
         self._check_model_has_tokens(whole_ids, examples)
         return whole_ids
@@ -111,16 +121,25 @@ class Encoder:
         self.tokenizer.save_pretrained(folder)
         self.settings.save(folder)
 
+    def _conversation_of(self, example: Example) -> Text:
+        """Return an example's prompt as the model gets it. The marks in a plain one become its images."""
+        chat = self.conversation(example.prompt)
+        if not example.images or not isinstance(example.prompt, str):
+            return chat
+        if isinstance(chat, str):
+            return chat.replace(MARK, self.template.image_text)
+        return [*chat[:-1], chat[-1] | {"images": list(example.images)}]
+
     def _render_prompt(self, example: Example) -> str:
         """Return an example's prompt as the text to sample from."""
-        chat = self.conversation(example.prompt)
+        chat = self._conversation_of(example)
         if isinstance(chat, str):
             return chat
         return self.template.prompt(chat, example.template_kwargs)
 
     def _render_whole(self, example: Example) -> str:
         """Return an example's prompt and completion as one finished text."""
-        chat = self.conversation(example.prompt)
+        chat = self._conversation_of(example)
         completion = example.completion or ""
         if isinstance(chat, str):
             return chat + plain(completion)
@@ -135,7 +154,7 @@ class Encoder:
 
     def _render_reply(self, example: Example, prompt: str) -> str:
         """Return the example's completion as the text to train on after `prompt`, which is its rendered prompt."""
-        chat = self.conversation(example.prompt)
+        chat = self._conversation_of(example)
         completion = example.completion or ""
         if isinstance(chat, str) or chat[-1]["role"] == "assistant":
             # The completion goes on with text that has begun, so there is no new turn to open.
@@ -182,6 +201,19 @@ class Encoder:
                     "or save the model again after resize_token_embeddings(len(tokenizer))."
                 )
 
+    def _encode_with_images(self, examples: Sequence[Example], texts: list[str]) -> list[list[int]]:
+        """Return the ids of a rendered text for each example, with all the tokens of its prompt's images."""
+        if not self.images.sees_images:
+            return self._encode(texts)
+
+        def expand(example: Example, text: str) -> str:
+            return self.images.expanded(text, _prompt_images(example))
+
+        def add_images(example: Example, ids: list[int]) -> list[int]:
+            return self.images.with_images(ids, _prompt_images(example))
+
+        return _for_each(add_images, examples, self._encode(_for_each(expand, examples, texts)))
+
     def _encode(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
         """Return the ids of texts that begin a sequence, with one BOS token first if the tokenizer uses one."""
         return [self.with_one_bos(ids) for ids in self._tokenize(texts, add_special_tokens)]
@@ -217,13 +249,18 @@ class Encoder:
         """Return the special token with which the template closes an assistant turn, or None if it has none."""
         probe = Example(prompt=[USER], columns={}, where=self.template.name, completion=MARKER)
         # Render a made-up chat whose reply is `MARKER`, and look at the first token after that.
-        (text,) = _render_each(self._render_whole, [probe])
+        (text,) = _for_each(self._render_whole, [probe])
         _, _, after_reply = text.rpartition(MARKER)
         (ids,) = self._tokenize([after_reply.lstrip()])
         special_ids = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         if ids and ids[0] in special_ids:
             return ids[0]
         return None
+
+
+def _prompt_images(example: Example) -> list[Image]:
+    """Return the images of an example's prompt, in order."""
+    return list(example.images) if isinstance(example.prompt, str) else images_in(example.prompt)
 
 
 def _adds_bos(tokenizer: Any) -> bool:
@@ -241,12 +278,12 @@ def _closing_id(end_of_turn: int | None, end_of_text: int | None, stop_ids: froz
     return min(stop_ids, default=None)
 
 
-def _render_each(render: Callable[..., str], examples: Sequence[Example], *more: Sequence[str]) -> list[str]:
-    """Call `render` on each example, and on its item in each of `more`. A `BadRow` is given its file and line."""
-    texts = []
+def _for_each(work: Callable[..., T], examples: Sequence[Example], *more: Sequence[Any]) -> list[T]:
+    """Call `work` on each example, and on its item in each of `more`. A `BadRow` is given its file and line."""
+    results = []
     for example, *arguments in zip(examples, *more, strict=True):
         try:
-            texts.append(render(example, *arguments))
+            results.append(work(example, *arguments))
         except BadRow as problem:
             raise InputError(f"{example.where}: {problem}.") from None
-    return texts
+    return results

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from reroll.conversation.encoder import Exchange
 from reroll.errors import InputError
+from reroll.images.tokens import has_images
 from reroll.records import Example
 
 
@@ -30,7 +31,7 @@ class LengthFitter:
         """Return a prompt's ids within the length limit.
 
         If it is too long, the option `overlong` decides: "error" raises, "drop" returns None, and "truncate" keeps its
-        end.
+        end. A prompt that would lose some of an image to that is dropped.
         """
         if not ids:
             raise InputError(
@@ -43,9 +44,14 @@ class LengthFitter:
             raise InputError(
                 f"{example.where}: the prompt has {len(ids):,} tokens, and at most {limit:,} fit. Pass --overlong drop "
                 "or --overlong truncate, or make room with max_prompt_tokens, max_new_tokens or max_length."
+                + (" max_pixels makes its images shorter." if has_images(ids) else "")
             )
         if self._limits.overlong == "drop":
             self.dropped[f"the prompt has more than {limit:,} tokens (max_prompt_tokens)"] += 1
+            return None
+        # The count allows for a BOS token that is kept, and for the token that opens an image.
+        if has_images(ids[: len(ids) - limit + 2]):
+            self.dropped[f"cutting the prompt to {limit:,} tokens would cut an image (max_pixels)"] += 1
             return None
         self.cut[f"prompts to their last {limit:,} tokens"] += 1
         return self._last_tokens(ids, limit)

@@ -12,6 +12,7 @@ from reroll.conversation.probes import MARKER, USER, call_id, calling_turn
 from reroll.conversation.quoting import Quoting, encode_as_text, special_tokens
 from reroll.conversation.template import Kwargs
 from reroll.errors import BadRow
+from reroll.images.marks import content_of, images_in, texts_of
 from reroll.records import Message
 
 MOST_CHARACTERS_A_TOKEN = 64  # A text with more is too long, and need not be encoded to find that out.
@@ -42,19 +43,28 @@ class Observations:
         self._encoder = encoder
         self._tokenizer = encoder.tokenizer
         self._max_tokens = max_tokens
+        self.sees_images = encoder.images.sees_images
         self._special_ids = special_tokens(self._tokenizer).keys()
         self._quoting = Quoting(self._tokenizer)
 
     def capped(self, message: Message) -> Message:
         """Return the message with its text cut to the most tokens that an observation may have."""
-        text = message["content"].encode(errors="replace").decode()  # A tokenizer refuses lone surrogates.
+        if "images" not in message:
+            return message | {"content": self._capped_text(message["content"])}
+        text = "".join(texts_of(message))
+        capped_text = self._capped_text(text)
+        # Images do not count towards the limit. Where the text is cut, they all go before it.
+        return message if capped_text == text else message | content_of([*message["images"], capped_text])
+
+    def _capped_text(self, text: str) -> str:
+        text = text.encode(errors="replace").decode()  # A tokenizer refuses lone surrogates.
         beginning = text[: self._max_tokens * MOST_CHARACTERS_A_TOKEN]
         ids = encode_as_text(self._tokenizer, beginning)
         if len(ids) > self._max_tokens or len(beginning) < len(text):
             room = max(0, self._max_tokens - len(encode_as_text(self._tokenizer, _CUT)))
             kept = self._tokenizer.decode(ids[:room], clean_up_tokenization_spaces=False)
             text = kept.rstrip("\ufffd") + _CUT
-        return message | {"content": text}
+        return text
 
     def ids(self, messages: Sequence[Message], last_token: int, kwargs: Kwargs = None) -> list[int]:
         """Return the tokens that go between two turns of the model: `messages`, as the chat template writes them.
@@ -63,9 +73,11 @@ class Observations:
         short, the tokens that close a turn come first.
         """
         # A special token that a message spells out is hidden from the template, and then encoded as plain text.
-        quoted = [message | {"content": self._quoting.hide(message["content"])} for message in messages]
+        quoted = [message | {"content": self._quoting.hidden_content(message)} for message in messages]
         text, follows_a_call = self._text_after_the_turn(quoted, kwargs)
-        ids = self._quoting.encode(text)
+        images = images_in(quoted)
+        ids = self._quoting.encode(self._encoder.images.expanded(text, images))
+        ids = self._encoder.images.with_images(ids, images)
         if follows_a_call:
             closing, following = self._split_after_a_call(ids)
         else:

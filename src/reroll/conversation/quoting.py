@@ -7,6 +7,9 @@ words are replaced by stand-ins before the chat template runs, and are encoded l
 import re
 from typing import Any
 
+from reroll.images.marks import MARK, texts_of
+from reroll.records import Message
+
 _MARK = "\ue000"  # This character is of private use, so no template or tokenizer gives it a meaning.
 _STAND_IN = re.compile(f"{_MARK}([0-9]+){_MARK}")
 
@@ -41,6 +44,10 @@ class Quoting:
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return value
+
+    def hidden_content(self, message: Message) -> str:
+        """Return a message's text with its special tokens hidden. The marks of its images stay, whatever they spell."""
+        return MARK.join(self.hide(texts_of(message)))
 
     def encode(self, text: str) -> list[int]:
         """Tokenise a rendered chat that holds the placeholders which `hide` made.

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from reroll.conversation.dialects import Dialect
+from reroll.conversation.images import ImageEncoder
 from reroll.conversation.probes import MARKER
 from reroll.data.layouts.messages import SYSTEM_TOOL_KEYS
 from reroll.errors import BadRow, excerpt, first_line
@@ -19,11 +20,11 @@ _REMEDY = "Pass a --chat-template that writes them, such as `plain`"
 class ChatTemplate:
     """Renders chats as text for one model. `kwargs` are the run's template arguments, and `name` is the model's."""
 
-    def __init__(self, tokenizer: Any, kwargs: dict[str, Any], name: str) -> None:
+    def __init__(self, tokenizer: Any, kwargs: dict[str, Any], name: str, images: ImageEncoder) -> None:
         self._tokenizer = tokenizer
         self.kwargs = kwargs
         self.name = name
-        self._dialect = Dialect(self._probe)
+        self._dialect = Dialect(self._probe, images)
         # These roles, and other parts of a chat, need no further check that the template writes them.
         self._checked = {"user", "assistant"}
         self._notices_logged: set[str] = set()
@@ -48,6 +49,11 @@ class ChatTemplate:
         """Render a chat to sample from. A final assistant message is continued, and otherwise a new one is opened."""
         is_begun = chat[-1]["role"] == "assistant"
         return self.render(chat, kwargs, add_generation_prompt=not is_begun, continue_final_message=is_begun)
+
+    @property
+    def image_text(self) -> str:
+        """What stands for an image in a text that does not go through the template."""
+        return self._dialect.image_text
 
     def notice(self, message: str) -> None:
         """Log a warning about the template, but only the first time that any row gives rise to it."""

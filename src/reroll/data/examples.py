@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reroll.data.layouts.config import TaskLayout
+from reroll.data.layouts.images import unseen_image_columns
 from reroll.data.layouts.known import READING_VERSION
 from reroll.data.layouts.unused import plain_text_notice, unused_notice
 from reroll.data.rows import columns
 from reroll.errors import InputError
+from reroll.images.image import Image
 from reroll.records import Example
 from reroll.terminal import log
 from reroll.transcripts import plain
@@ -38,6 +40,10 @@ class Data:
         """Whether any prompt is a list of messages, and not plain text."""
         return any(not isinstance(example.prompt, str) for example in self.examples)
 
+    @property
+    def has_images(self) -> bool:
+        return any(example.images for example in self.examples)
+
     def only(self, examples: list[Example]) -> "Data":
         """Return a copy that holds only these examples, and counts nothing as dropped or cut."""
         return replace(self, examples=examples, rows=len(examples), dropped=Counter(), cut=Counter())
@@ -46,13 +52,15 @@ class Data:
         """Return a key for each example, which is equal for examples that ask the same thing.
 
         The built-in task gives the key of its own rows. For any other row it is the prompt's words.
-        The row's values in `problem_columns` are added to either.
+        The row's images, and its values in `problem_columns`, are added to either.
         """
         return [self._problem(example) for example in self.examples]
 
     def _problem(self, example: Example) -> Hashable:
         """Return a key for what an example asks, with its values in `problem_columns` if it has any."""
         question = self.task.identity(example.columns) or _prompt_words(example)
+        if example.images:
+            question = (question, *(image.digest for image in example.images))
         values = [columns.lookup(example.columns, name) for name in self.problem_columns]
         if all(value is None for value in values):
             return question
@@ -73,16 +81,18 @@ class Data:
 
     def fingerprint(self) -> str:
         """Return a digest of the rows, which is the same whatever file or format they came in."""
-        # A cell that JSON cannot hold counts only by the name of its type.
-        encoder = json.JSONEncoder(default=lambda value: type(value).__name__, skipkeys=True)
+        encoder = json.JSONEncoder(default=_in_fingerprint, skipkeys=True)
         digest = hashlib.blake2b(digest_size=16)
         for example in self.examples:
             digest.update(encoder.encode(example.columns).encode())
         return digest.hexdigest()
 
     def note_unused(self, named: Collection[str] = ()) -> None:
-        """Warn of the columns of text that the model will not see, but for those `named` by a reward or an option."""
-        used = {*self.uses.values(), *self.prompt_columns, *named, *self.task.column_names}
+        """Warn of the columns that the model will not see. Text is let pass if it is `named` by a reward or option."""
+        unseen_images = self.note_unseen_images()
+        used = {*self.uses.values(), *self.prompt_columns, *named, *self.task.column_names, *unseen_images}
+        if self.has_images:
+            used |= set(columns.IMAGES)
         notice = None
         if self.layout == "text":  # These rows have no prompt, and one column is trained on whole.
             notice = plain_text_notice(self.examples, self.uses["completion"], used)
@@ -90,6 +100,18 @@ class Data:
             notice = unused_notice(self.examples, used, self.prompt_columns)
         if notice:
             log.warning("%s: %s", self.name, notice)
+
+    def note_unseen_images(self) -> list[str]:
+        """Warn of the columns of pictures that the model will not see, and return their names."""
+        unseen = unseen_image_columns(self.examples)
+        if unseen:
+            log.warning(
+                "%s: the model will not see the images in %s. That takes a model with a vision tower and a "
+                "processor, and a column named `image` or `images`.",
+                self.name,
+                ", ".join(unseen),
+            )
+        return unseen
 
     def note_dropped(self, dropped: Counter[str], remaining: int) -> None:
         """Count the rows that were left out, by reason, and warn of them. It is an error if none remain."""
@@ -101,6 +123,11 @@ class Data:
             )
         for reason, count in dropped.items():
             log.warning("%s: dropped %d of %d rows: %s.", self.name, count, self.rows, reason)
+
+
+def _in_fingerprint(value: Any) -> str:
+    """Return what stands for a cell that JSON cannot hold: an image's content, or else only the name of its type."""
+    return value.digest if isinstance(value, Image) else type(value).__name__
 
 
 def _prompt_words(example: Example) -> str:

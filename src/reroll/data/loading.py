@@ -14,7 +14,8 @@ from typing import Any
 from reroll.data.examples import Data
 from reroll.data.layouts.config import DataConfig, Need, TaskLayout
 from reroll.data.layouts.detector import Detector
-from reroll.data.layouts.known import READING_VERSION
+from reroll.data.layouts.images import column_images, with_images_placed
+from reroll.data.layouts.known import FIRST_VERSION_WITH_IMAGES, READING_VERSION
 from reroll.data.layouts.layout import Layout, Parts
 from reroll.data.layouts.messages import as_role, is_trained
 from reroll.data.layouts.part_columns import PartColumns
@@ -22,6 +23,7 @@ from reroll.data.layouts.tools import as_tools, lists_its_tools, parsed
 from reroll.data.readers.files import read_table
 from reroll.data.rows import columns, keypaths
 from reroll.data.rows.cells import is_filled
+from reroll.data.rows.images import sees_no_images
 from reroll.data.rows.table import Row, Table
 from reroll.errors import BadRow, InputError, SkipRow
 from reroll.records import Example, Text
@@ -53,12 +55,15 @@ def read_examples(
         texts=config.named_columns, others=task.column_names, integers=task.integer_columns
     )
     max_rows = config.max_rows if is_main_data else None
-    table = read_table(source, expected, max_rows=max_rows, option=option, answer_column=config.answer_column)
+    sees_images = (
+        config.sees_images if config.reading_version >= FIRST_VERSION_WITH_IMAGES else sees_no_images
+    )
+    table = read_table(source, expected, max_rows, option, config.answer_column, sees_images)
 
     detector = Detector(table, config, need, task)
     layout = detector.layout()
     _require_parts(layout, detector.located, need)
-    reader = _ExampleReader(layout, detector.located, need, config.has_episodes)
+    reader = _ExampleReader(layout, detector.located, need, config.has_episodes, table.has_images)
     examples, dropped = reader.read_all(table)
 
     data = Data(
@@ -102,11 +107,14 @@ def _require_parts(layout: Layout, located: PartColumns, need: Need) -> None:
 class _ExampleReader:
     """Turns one table's rows into examples, and checks each against what the command needs."""
 
-    def __init__(self, layout: Layout, located: PartColumns, need: Need, has_episodes: bool) -> None:
+    def __init__(
+        self, layout: Layout, located: PartColumns, need: Need, has_episodes: bool, has_images: bool
+    ) -> None:
         self._layout = layout
         self._located = located
         self._need = need
         self._has_episodes = has_episodes
+        self._has_images = has_images
         is_plain_text = layout.name == "text"
         self._needs_a_prompt = need != "output" and not is_plain_text
         self._has_template_kwargs = bool(located.tools or located.template_kwargs) and not is_plain_text
@@ -139,9 +147,10 @@ class _ExampleReader:
         template_kwargs = self._template_kwargs(row) if self._has_template_kwargs else None
         prompt, completion, rejected = self._layout.read(row)
         plain_prompt = prompt if isinstance(prompt, str) else None
+        images = column_images(row) if self._has_images else []
         if self._has_episodes:  # The environment may write all of the prompt.
             prompt = as_role(prompt, "user") or [{"role": "user", "content": ""}]
-        elif self._needs_a_prompt and not plain(prompt).strip():
+        elif self._needs_a_prompt and not plain(prompt).strip() and not images:
             raise SkipRow("the prompt is empty")
         self._check_replies(row, prompt, completion, rejected)
 
@@ -153,8 +162,15 @@ class _ExampleReader:
             if lists_its_tools(prompt, template_kwargs["tools"]):
                 del template_kwargs["tools"]  # The template would describe them a second time.
 
+        if self._has_images:
+            (prompt, completion, rejected), images = with_images_placed(
+                Parts(prompt, completion, rejected), images
+            )
+
         answer = self._located.answer_in(row)
-        return Example(prompt, row, where, completion, rejected, answer, template_kwargs, plain_prompt)
+        return Example(
+            prompt, row, where, completion, rejected, answer, template_kwargs, plain_prompt, tuple(images)
+        )
 
     def _template_kwargs(self, row: Row) -> dict[str, Any] | None:
         """Return what a row hands to the chat template beside its messages, such as its tools, or None if nothing."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from reroll.data.examples import Data
 from reroll.data.splits import count_problems
+from reroll.images.values import with_each_image
 from reroll.records import Example
 
 
@@ -34,4 +35,5 @@ def _parts_of(example: Example) -> dict[str, Any]:
         parts["chosen"] = example.completion
         parts["rejected"] = example.rejected
     parts["answer"] = example.answer
-    return {name: value for name, value in parts.items() if value is not None}
+    parts["images"] = list(example.images) or None
+    return {name: with_each_image(value, str) for name, value in parts.items() if value is not None}

@@ -13,7 +13,7 @@ from reroll.evaluation.statistics import count_correct, summarise
 from reroll.records import Group, Prompt
 from reroll.rewards.base import RunState
 from reroll.rollouts.scoring import require_scores
-from reroll.rollouts.summaries import group_record, mean
+from reroll.rollouts.summaries import group_record, mean, thumbnails
 from reroll.rollouts.task import Task
 from reroll.sampling.interface import Sampler
 from reroll.transcripts import transcript
@@ -133,7 +133,7 @@ def _shown_problem(set_name: str, answers: Answers, index: int) -> dict[str, Any
         shown["greedy"] = _first_answer(answers.greedy[index])
     if set_name:
         shown["task"] = set_name
-    return shown
+    return shown | thumbnails(replace(group, episodes=group.episodes[:1]))
 
 
 def _first_answer(group: Group) -> dict[str, Any]:

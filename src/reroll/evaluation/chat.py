@@ -13,7 +13,12 @@ from rich.text import Text
 
 from reroll import seeds
 from reroll.configs import model_config
-from reroll.errors import InputError
+from reroll.data.layouts.images import with_images_placed
+from reroll.data.layouts.layout import Parts
+from reroll.data.layouts.messages import as_role
+from reroll.errors import BadRow, InputError
+from reroll.images.image import Image
+from reroll.images.values import as_image
 from reroll.models.config import ModelConfig
 from reroll.models.loading.source import open_source
 from reroll.models.setup import ModelSetup
@@ -27,8 +32,9 @@ from reroll.terminal import log, printable
 class _Speaker:
     """One model in the conversation. A chat model remembers earlier turns, and a plain one continues each line."""
 
-    def __init__(self, setup: ModelSetup, options: ChatOptions) -> None:
+    def __init__(self, setup: ModelSetup, options: ChatOptions, images: list[Image]) -> None:
         self._setup = setup
+        self._images = images
         self._seed = options.seed
         self.history: list[Message] = []
         params = options.pick(SamplingParams, max_new_tokens=setup.max_new_tokens)
@@ -41,7 +47,11 @@ class _Speaker:
         chat = [*self.history, {"role": "user", "content": message}]
         encoder = self._setup.encoder
         prompt = chat if encoder.is_chat else message
-        (prompt_ids,) = encoder.prompts([Example(prompt, columns={}, where="chat")])
+        if self._images and not (self.history and encoder.is_chat):
+            prompt = _with_images(prompt, self._images)
+        (prompt_ids,) = encoder.prompts(
+            [Example(prompt, columns={}, where="chat", images=tuple(self._images))]
+        )
         request = Request(
             prompt_ids,
             count=1,
@@ -49,7 +59,7 @@ class _Speaker:
             limit=self._room_after(prompt_ids),
         )
         text = self._sampler.stream(request, show).text
-        self.history = [*chat, {"role": "assistant", "content": text}]
+        self.history = [*as_role(prompt, "user"), {"role": "assistant", "content": text}]
         return text
 
     def _room_after(self, prompt_ids: list[int]) -> int | None:
@@ -71,7 +81,11 @@ def chat(options: ChatOptions, baseline: dict[str, str] | None, is_chat: bool | 
     that comes from no run.
     """
     setups = _open_models(options, baseline, is_chat)
-    speakers = {name: _Speaker(setup, options) for name, setup in setups.items()}
+    images = _read_images(options.image, setups["model"])
+    speakers = {
+        name: _Speaker(setup.expecting_images(bool(images)), options, images)
+        for name, setup in setups.items()
+    }
     messages = options.message or _typed_lines()
     exchanges: list[dict[str, str]] = []
     for message in messages:
@@ -89,6 +103,27 @@ def chat(options: ChatOptions, baseline: dict[str, str] | None, is_chat: bool | 
         else:
             exchanges.append({"user": message, **replies})
     return {"exchanges": exchanges}
+
+
+def _read_images(paths: list[str], setup: ModelSetup) -> list[Image]:
+    """Check the files of the option `image`, and that the model can see them."""
+    if paths and not setup.encoder.images.sees_images:
+        raise InputError(
+            f"image: {setup.source.name} has no vision tower with a processor. Remove the option."
+        )
+    try:
+        return [as_image(path) for path in paths]
+    except BadRow as problem:
+        raise InputError(f"image: {problem}.") from None
+
+
+def _with_images(prompt: str | list[Message], images: list[Image]) -> str | list[Message]:
+    """Put images where a chat's first message has marks for them, or else before its text."""
+    try:
+        parts, _ = with_images_placed(Parts(prompt), images)
+    except BadRow as problem:
+        raise InputError(f"image: {problem}.") from None
+    return parts.prompt
 
 
 def _open_models(
@@ -130,7 +165,9 @@ def _open_baseline(
         quantize=baseline.get("quantize", config.quantize),
     )
     start = ModelSetup.open(baseline["model"], config, is_chat)
-    source = replace(start.source, stop_ids=trained.source.stop_ids)
+    source = replace(
+        start.source, stop_ids=trained.source.stop_ids, processor_files=trained.source.processor_files
+    )
     return replace(start, encoder=trained.encoder, source=source)
 
 

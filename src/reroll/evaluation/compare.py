@@ -16,6 +16,7 @@ from reroll.data.examples import Data
 from reroll.errors import RerollError
 from reroll.evaluation import statistics
 from reroll.evaluation.judges import Judge, Outcome, Pairs, judged_text, make_judge
+from reroll.images.tokens import image_tokens
 from reroll.models.setup import ModelSetup
 from reroll.options.evaluation import CompareOptions
 from reroll.records import Completion, Group, Prompt
@@ -36,6 +37,7 @@ SIDES = ("model", "baseline")
 def compare(options: CompareOptions) -> dict[str, Any]:
     """Have both models answer the same prompts, let the judge decide each pair, and write and return the win rate."""
     data = _load_rows(options)
+    data.note_unseen_images()
     with ExitStack() as stack:
         interaction = stack.enter_context(open_interaction(options.pick(InteractionConfig), data))
         if interaction:
@@ -172,7 +174,8 @@ def _completions_file(weights: str, params: SamplingParams, seed: int, prompts: 
         f"top_p={params.top_p}, top_k={params.top_k})"
     )
     prompt_ids = json.dumps([prompt.ids for prompt in prompts])
-    key = seeds.derive(weights, settings, seed, prompt_ids)
+    images = [repr(token.image) for prompt in prompts for token in image_tokens(prompt.ids)]
+    key = seeds.derive(weights, settings, seed, prompt_ids, *images)
     return f"completions-{key:012x}.jsonl"
 
 

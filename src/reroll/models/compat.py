@@ -34,9 +34,28 @@ def set_attention_implementation(config: Any, name: str) -> None:
     """Make a model's layers call the attention function of this name.
 
     The public `set_attn_implementation` judges from a model's source code whether it can switch, and may decline
-    with only a warning. Our probe finds that out by running the model.
+    with only a warning. Our probe finds that out by running the model. A vision tower keeps its own function.
     """
+    vision_config = getattr(config, "vision_config", None)
+    of_vision = getattr(vision_config, "_attn_implementation", None)
     config._attn_implementation = name
+    if vision_config is not None and of_vision is not None:
+        vision_config._attn_implementation = of_vision
+
+
+def with_optional_parts(processor_class: Any) -> Any:
+    """A subclass of a processor that takes None for its parts that read video or sound.
+
+    Those need torchvision, and images do not. transformers refuses None in a method that it keeps for its own use.
+    """
+    members = {"check_argument_for_proper_class": lambda self, name, part: None}
+    return type(processor_class.__name__, (processor_class,), members)
+
+
+def forget_position_shifts(module: Any) -> None:
+    """Clear what a Qwen model remembers of its last prompt's images, and would add to the next prompt's positions."""
+    if hasattr(module.base_model, "rope_deltas"):
+        module.base_model.rope_deltas = None
 
 
 def is_stateful(module: Any) -> bool:

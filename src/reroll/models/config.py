@@ -42,3 +42,4 @@ class ModelConfig:
     revision: str | None = None
     quantize: str | None = None
     device_memory: float | None = None
+    max_pixels: int | None = None

@@ -22,11 +22,13 @@ from reroll.models.forward.long_sequences import NO_MEASURES, LongSequences, sli
 from reroll.models.forward.loss_scale import LossScale
 from reroll.models.forward.packing import MicroBatch, sequence_length
 from reroll.models.forward.probe import probe
+from reroll.models.forward.probe_images import probe_images
 from reroll.models.forward.runtime import Runtime
 from reroll.models.forward.scorers import choose_scorer
 from reroll.models.loading.pretrained import cast, load_causal, load_classifier, output_weights
 from reroll.models.loading.source import ModelSource
 from reroll.models.loading.trained import with_trained_weights
+from reroll.models.vision.tower import Tower
 from reroll.models.weights import quantization, towers
 from reroll.records import TokenGroup
 
@@ -70,9 +72,15 @@ class Network:
 
         self.compute_dtype: torch.dtype = placement.dtype if placement.is_half else self.module.dtype
         self.loss_scale = LossScale(self.compute_dtype)
-        self.runtime = Runtime(self.module, source, placement, self.compute_dtype)
+        sees_images = source.placeholder_id is not None and bool(self.towers) and not self.is_classifier
+        tower = Tower(self.module, self.towers, source, self.compute_dtype) if sees_images else None
+        self.runtime = Runtime(self.module, source, placement, self.compute_dtype, tower)
         self.runtime.findings = probe(self.runtime, self.is_classifier, longest)
         self.scorer = choose_scorer(self.runtime)
+        self._has_probed_images = False
+        # A model that is sharded could not be checked later, when an environment shows it its first image.
+        if source.expects_images or (placement.shard and tower and tower.family):
+            self.expect_images()
         self.start_weights = self.fingerprint()
 
         slice_mlps(decoder_layers(self.module), long_sequences.slice_above)
@@ -97,7 +105,7 @@ class Network:
 
         # `outer` is the PEFT model under LoRA, and else the transformers model itself.
         self.outer = with_trained_weights(loaded, source, settings, trainable, self.is_classifier)
-        self.towers = towers.detach(self.module) if source.rules.sets_towers_aside else {}
+        self.towers = towers.detach(self.module, source.rules) if source.rules.sets_towers_aside else {}
         if source.quantize:
             quantization.quantize(self.module, placement.device, dtype, source.quantized_from)
 
@@ -138,6 +146,22 @@ class Network:
         """The weights that are trained."""
         return {name: value for name, value in self.module.named_parameters() if value.requires_grad}
 
+    def expect_images(self) -> None:
+        """Check once that the fast path reads an image as the model's own forward pass does, and else leave it."""
+        if self._has_probed_images:
+            return
+        if self.runtime.tower is None:
+            raise InputError(
+                f"There is an image, and {self.source.name} has no vision tower to read it with."
+            )
+        if self.is_sharded:
+            raise InputError(
+                f"shard: {self.source.name} must know of images before it is sharded. Remove --shard."
+            )
+        self.runtime.findings = probe_images(self.runtime)
+        self.scorer = choose_scorer(self.runtime)
+        self._has_probed_images = True
+
     def micro_batches(
         self,
         groups: Sequence[TokenGroup],
@@ -149,6 +173,8 @@ class Network:
 
         The groups are divided among the ranks by their lengths, and a group is never divided between two.
         """
+        if self.source.placeholder_id is not None and any(group.has_images for group in groups):
+            self.expect_images()
         indices = range(len(groups)) if only is None else only
         if ranks.world_size() > 1:
             costs = [sequence_length(groups[index]) for index in indices]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from reroll.conversation.encoder import Encoder
+from reroll.conversation.images import ImageEncoder
 from reroll.conversation.lengths import Limits
 from reroll.conversation.settings import ChatSettings, read_template
 from reroll.conversation.tokenised import Tokeniser
@@ -12,6 +13,7 @@ from reroll.errors import InputError
 from reroll.models.config import ModelConfig
 from reroll.models.devices import Placement
 from reroll.models.loading.source import ModelSource, open_source
+from reroll.models.vision.processor import Processor, with_tiles_within
 from reroll.records import Prompt
 from reroll.terminal import log
 
@@ -55,9 +57,15 @@ class ModelSetup:
             source.require_causal(option)
         if template:
             source.tokenizer.chat_template = template
+        if not causal:  # A reward model reads only text.
+            source = replace(source, placeholder_id=None)
+        if config.max_pixels:
+            source = replace(
+                source, processor_files=with_tiles_within(source.processor_files, config.max_pixels)
+            )
 
         saved = ChatSettings.saved_with(source.name) or ChatSettings()
-        encoder = _encoder(source, saved.overridden_by(chat), chat_data=bool(chat_data))
+        encoder = make_encoder(source, config, saved.overridden_by(chat), chat_data=bool(chat_data))
         setup = cls(config, replace(source, stop_ids=encoder.stop_ids), encoder, placement)
         if chat_data is not None:
             setup.note_unused_template()
@@ -74,8 +82,12 @@ class ModelSetup:
 
     def for_chats(self) -> "ModelSetup":
         """The same setup for prompts that are chats, where the end of a turn stops the model too."""
-        encoder = _encoder(self.source, self.encoder.settings, chat_data=True)
+        encoder = make_encoder(self.source, self.config, self.encoder.settings, chat_data=True)
         return replace(self, source=replace(self.source, stop_ids=encoder.stop_ids), encoder=encoder)
+
+    def expecting_images(self, has_images: bool) -> "ModelSetup":
+        """The same setup, which knows before the weights load whether the data has images."""
+        return replace(self, source=replace(self.source, expects_images=has_images))
 
     @property
     def max_new_tokens(self) -> int:
@@ -121,6 +133,12 @@ class ModelSetup:
         return min(prompt_limits, default=None)
 
 
-def _encoder(source: ModelSource, settings: ChatSettings, chat_data: bool) -> Encoder:
+def make_encoder(
+    source: ModelSource, config: ModelConfig, settings: ChatSettings, chat_data: bool
+) -> Encoder:
     """The encoder that turns prompts into a model's tokens. `chat_data` says whether the prompts are chats."""
-    return Encoder(source.tokenizer, source.stop_ids, settings, chat_data, source.name, source.vocab_size)
+    processor = None if source.placeholder_id is None else Processor(source)
+    images = ImageEncoder(source.name, processor, config.max_pixels)
+    return Encoder(
+        source.tokenizer, source.stop_ids, settings, chat_data, source.name, source.vocab_size, images
+    )

@@ -89,6 +89,8 @@ class ModelOptions(DeviceOptions):
     """The longest prompt allowed. By default what fits in the model's context, and for an agent at most 8,192."""
     overlong: Annotated[Literal["error", "drop", "truncate"], Fact.PER_TASK] = "error"
     """What to do with a longer prompt: stop, drop its row, or keep its end. Rows are counted either way."""
+    max_pixels: Annotated[Count | None, Fact.KEPT_FOR_CHAT] = None
+    """Scale a larger image down to this many pixels, which saves tokens. By default the model's processor decides."""
     device_memory: Annotated[Positive | None, Fact.MAY_CHANGE, Fact.NOT_FOR_EVALUATION] = None
     """The GiB of GPU memory to plan for, in place of what is free. With `dry_run`, the card need not be here."""
     compile: Annotated[Literal["auto"] | bool, WrapValidator(_auto_or_switch), Fact.MAY_CHANGE] = "auto"

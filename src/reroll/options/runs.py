@@ -97,6 +97,8 @@ class ChatOptions(FilterOptions, ModelOptions):
     """A run folder, one of its checkpoints, a model folder or a Hub name."""
     message: Several[str] = []
     """Say this, in place of reading from the terminal. Repeatable."""
+    image: Several[Location] = []
+    """An image file to show with the first message of each chat. Repeatable."""
     compare: bool = False
     """Show the replies of the run's starting model too."""
 

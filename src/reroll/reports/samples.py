@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from reroll.images.image import THUMBNAIL_PREFIX
 from reroll.reports.results import Record, Result
 from reroll.runs import storage
 from reroll.runs.folder import ANSWERS
@@ -17,6 +18,7 @@ _LONGEST_ANSWER = 1500
 _LONGEST_SAMPLE = 4000
 _SHORTEST_SAMPLE = 40
 _ALL_SAMPLES = 1_000_000
+_ALL_THUMBNAILS = 600
 
 
 def before_and_after(run: Result) -> list[Record]:
@@ -48,9 +50,12 @@ def sampled_rounds(run: Result) -> list[Record]:
     characters_each = _ALL_SAMPLES // max(1, text_count)
     limit = max(_SHORTEST_SAMPLE, min(_LONGEST_SAMPLE, characters_each))
 
+    most_images = max(1, _ALL_THUMBNAILS // max(1, len(groups)))
+
     groups_by_round = defaultdict(list)
     for group in groups:
-        groups_by_round[group["round"]].append(_shown_group(group, limit))
+        shown_group = _shown_group(group, limit) | {"images": _thumbnails(group)[:most_images]}
+        groups_by_round[group["round"]].append(shown_group)
     rewards = {line["round"]: line["reward"] for line in run.rounds}
     return [
         {"number": number, "reward": rewards.get(number), "groups": shown_groups}
@@ -65,7 +70,7 @@ def _shown_problem(before: Record, after: Record) -> Record:
         answers += [_answer("before, greedy", before["greedy"]), _answer("after, greedy", after["greedy"])]
     answers += [_answer("before, sampled", before), _answer("after, sampled", after)]
     prompt = _shortened(transcript(before["prompt"]), _LONGEST_ANSWER)
-    return {"set": after.get("task", ""), "prompt": prompt, "answers": answers}
+    return {"set": after.get("task", ""), "prompt": prompt, "images": _thumbnails(before), "answers": answers}
 
 
 def _answer(label: str, logged: Record) -> Record:
@@ -79,6 +84,13 @@ def _shown_group(group: Record, limit: int) -> Record:
     rows = zip(texts, group["rewards"], group["advantages"], group["truncated"], strict=True)
     prompt = _shortened(transcript(group["prompt"]), limit)
     return {"task": group.get("task", ""), "prompt": prompt, "rows": list(rows)}
+
+
+def _thumbnails(logged: Record) -> list[tuple[str, str]]:
+    """Return the name and the `data:` URL of each picture that was logged with a sample."""
+    return [
+        (name, url) for name, url in logged.get("thumbnails", {}).items() if url.startswith(THUMBNAIL_PREFIX)
+    ]
 
 
 def _episode_texts(group: Record) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from reroll.conversation.reasoning import without_reasoning
 from reroll.records import Episode, Example, Text
+from reroll.terminal import log
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,16 @@ class Reward:
     name: str
     pass_mark: float | None = None  # the score from which a completion counts as correct, if there is one
     is_verifier = False
+    _has_noted_images = False
 
     def check(self, examples: Sequence[Example]) -> None:
         """Refuse data that could not be scored. This runs before any model loads."""
+
+    def note_unseen_images(self, examples: Sequence[Example]) -> None:
+        """Warn, once, that this reward reads only the text of rows that have images."""
+        if not self._has_noted_images and any(example.images for example in examples):
+            log.warning("The reward %s reads only text, and will not see the rows' images.", self.name)
+            self._has_noted_images = True
 
     def named_columns(self) -> set[str] | None:
         """Return the checked data's columns that it reads, beside the gold answer, or None if it may read any."""

@@ -13,6 +13,7 @@ import torch
 from reroll.conversation.encoder import Encoder
 from reroll.conversation.settings import ChatSettings
 from reroll.errors import InputError, nearest
+from reroll.images.marks import without_images
 from reroll.models.classifier import Classifier
 from reroll.models.config import DeviceConfig
 from reroll.models.devices import Placement
@@ -21,7 +22,7 @@ from reroll.models.loading.trained import meta_model
 from reroll.models.memory.out_of_memory import MicroBatchSize
 from reroll.models.memory.planning import CPU_MICRO_BATCH_TOKENS
 from reroll.models.selfcheck.scoring import selfcheck_scoring
-from reroll.records import Example
+from reroll.records import Example, Text
 from reroll.rewards.base import Reward, RewardBatch
 from reroll.runs.folder import INFO, Run
 from reroll.terminal import log
@@ -56,6 +57,7 @@ class ModelReward(Reward):
         """Note whether any prompt is a chat, which decides how the classifier's texts are written."""
         if any(not isinstance(example.prompt, str) for example in examples):
             self._has_chat_data = True
+        self.note_unseen_images(examples)
 
     def load(self) -> None:
         """Load the classifier onto its device, and choose its kernels and the size of its micro-batches."""
@@ -93,7 +95,7 @@ class ModelReward(Reward):
     def score(self, batch: RewardBatch) -> list[float | None]:
         """Run the classifier on each prompt with its completion. An empty text, or no finite output, gives None."""
         completed_examples = [
-            replace(example, completion=completion)
+            replace(example, prompt=_text_only(example.prompt), completion=_text_only(completion), images=())
             for example, completion in zip(batch.examples, batch.completions, strict=True)
         ]
         texts = self._encoder(batch.as_chat).wholes(completed_examples)
@@ -195,3 +197,7 @@ def _held_out_accuracy(model_folder: Path) -> float | None:
         return None
     evaluations = Run.open(run_folder).evaluations
     return evaluations[-1].get("accuracy") if evaluations else None
+
+
+def _text_only(text: Text) -> Text:
+    return text if isinstance(text, str) else [without_images(message) for message in text]

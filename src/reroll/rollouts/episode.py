@@ -75,7 +75,7 @@ async def _take_turns(
         is_last = is_out_of_tokens or len(episode.turns) == config.max_turns
 
         # Even the last turn is answered, since it may earn a reward.
-        step = await _answer(episode, env, turn, parsed, is_last)
+        step = await _answer(episode, env, turn, parsed, is_last, config)
         episode.turns[-1] = Turn(len(turn.ids), step.reward)
         if is_out_of_tokens:
             return Ending.TRUNCATED
@@ -109,7 +109,12 @@ def _record_turn(episode: Episode, turn: Completion, message: Message) -> None:
 
 
 async def _answer(
-    episode: Episode, env: ThreadedEnv, turn: Completion, parsed: ParsedTurn, is_last: bool
+    episode: Episode,
+    env: ThreadedEnv,
+    turn: Completion,
+    parsed: ParsedTurn,
+    is_last: bool,
+    config: EpisodeConfig,
 ) -> Step:
     """Respond to one turn of the model: run its tool calls, or else give its text to the environment.
 
@@ -128,7 +133,7 @@ async def _answer(
         # The last turn's calls may still change an environment's reward. A plain tool's reply would go unread.
         if is_last and not env.exists:
             return Step([], reward=0.0, done=False)
-        replies = [await _call_tool(episode, env, **call["function"]) for call in calls]
+        replies = [await _call_tool(episode, env, config, **call["function"]) for call in calls]
         return env.step_from_replies(replies)
 
     if env.takes_text:
@@ -138,7 +143,9 @@ async def _answer(
     return Step([], reward=0.0, done=True)
 
 
-async def _call_tool(episode: Episode, env: ThreadedEnv, name: str, arguments: dict[str, Any]) -> Message:
+async def _call_tool(
+    episode: Episode, env: ThreadedEnv, config: EpisodeConfig, name: str, arguments: dict[str, Any]
+) -> Message:
     """Call a tool, and return its reply. An error is a reply too, but a hang or a lost server fails the episode."""
     if name not in env.tools:
         # A template may write the name as a role, so the model's own text must not stand there.
@@ -146,7 +153,7 @@ async def _call_tool(episode: Episode, env: ThreadedEnv, name: str, arguments: d
         cause = f"There is no tool {excerpt(name)}. The tools are {', '.join(env.tools)}."
         return _error_reply(episode, shown_name, cause)
     try:
-        reply = await env.call_tool(name, arguments)
+        reply = await env.call_tool(name, arguments, config.observations.sees_images)
     except CallFailed as failure:
         error = failure.error
         if isinstance(error, CallTimeout):
@@ -156,7 +163,7 @@ async def _call_tool(episode: Episode, env: ThreadedEnv, name: str, arguments: d
         episode.tool_use.errors.append((name, f"{type(error).__name__}: {str(error)[:_LONGEST_CAUSE]}"))
         return _error_reply(episode, name, str(error) or type(error).__name__)
     episode.tool_use.answered.add(name)
-    return {"role": "tool", "name": name, "content": reply}
+    return {"role": "tool", "name": name, **reply}
 
 
 def _error_reply(episode: Episode, name: str, cause: str) -> Message:

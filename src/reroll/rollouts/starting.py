@@ -110,7 +110,7 @@ class Starter:
             template_kwargs["tools"] = self._schemas_of(attempt.env)
         example = replace(row_example, prompt=opening, template_kwargs=template_kwargs)
 
-        key = json.dumps([opening, template_kwargs], default=str)
+        key = json.dumps([opening, template_kwargs], default=repr)
         if key not in encoded:
             (encoded[key],) = self._setup.encoder.prompts([example])
         ids = encoded[key]

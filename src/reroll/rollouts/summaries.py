@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any
 
+from reroll.images.marks import images_in
 from reroll.records import Ending, Episode, Group
 
 _WORDS_IN_AN_NGRAM = 3
 _CHARACTERS_IN_AN_NGRAM = 12
 # A text whose words are longer than this on average is taken to be in a script that has no spaces.
 _LONGEST_WORD = 20
+_MOST_THUMBNAILS = 12  # of one group
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -130,6 +132,8 @@ def group_record(group: Group) -> dict[str, Any]:
     if task:
         record = {"task": task} | record
 
+    if isinstance(prompts[0], str) and group.prompt.example.images:
+        record["images"] = list(group.prompt.example.images)
     if episodes[0].is_correct is not None:
         record["correct"] = [episode.is_correct for episode in episodes]
     parts = _by_name([episode.reward_parts for episode in episodes])
@@ -146,6 +150,16 @@ def group_record(group: Group) -> dict[str, Any]:
     if any(episode.has_failed for episode in episodes):
         record["failures"] = [episode.failure for episode in episodes]
     return record
+
+
+def thumbnails(group: Group) -> dict[str, Any]:
+    """Return the field of a log's line that has small copies of a group's first images, by name, if it has any."""
+    images = list(group.prompt.example.images)
+    for episode in group.episodes:
+        images += images_in(episode.dialogue.prompt) + images_in(episode.dialogue.messages)
+    by_name = {str(image): image for image in images}
+    shown = {name: by_name[name].thumbnail() for name in list(by_name)[:_MOST_THUMBNAILS]}
+    return {"thumbnails": shown} if shown else {}
 
 
 def _by_name(per_episode: list[dict[str, Any]]) -> dict[str, list[Any]]:

@@ -20,6 +20,7 @@ from reroll.sampling.narrowed import NarrowedSampler, narrowed
 
 _NOT_TRAINING = RunState()
 _COMPLETIONS_AT_ONCE = 4096
+_IMAGE_PROMPTS_AT_ONCE = 256  # A reward may decode the images of all that it is given.
 
 
 class Task:
@@ -86,6 +87,8 @@ class Task:
         # The prompts go in chunks, so that a large evaluation does not hold all its episodes open together.
         episodes_at_once = self._runner.episodes_at_once if self._runner else _COMPLETIONS_AT_ONCE
         prompts_at_once = max(1, episodes_at_once // group_size)
+        if any(prompt.example.images for prompt in prompts):
+            prompts_at_once = min(prompts_at_once, _IMAGE_PROMPTS_AT_ONCE)
 
         groups: list[Group] = []
         for start in range(0, len(prompts), prompts_at_once):

@@ -19,6 +19,7 @@ STUDY = "study.json"
 DEMO = "demo.json"
 ANSWERS = "answers.jsonl"
 HELD_OUT = "held_out.jsonl"
+HELD_OUT_IMAGES = "held_out_images"
 LOGS = ("metrics.jsonl", "samples.jsonl", "evaluations.jsonl", ANSWERS)
 _LOCK = ".lock"
 # These are what a run writes, and the evaluations of its model that a report would read.
@@ -37,6 +38,7 @@ _CONTENTS = (
     "best-adapter",
     "snapshots",
     HELD_OUT,
+    HELD_OUT_IMAGES,
 )
 
 

@@ -66,9 +66,10 @@ def weight_rules_of(info: dict[str, Any]) -> WeightRules:
     A checkpoint holds only the trained weights, so a run of release 0.1 must keep that release's choices.
     """
     if not info.get("legacy_weights", True):  # Release 0.1 did not write this key.
-        return WeightRules()
+        return WeightRules(knows_text_model=info.get("knows_text_model", False))
     return WeightRules(
         sets_towers_aside=False,
+        knows_text_model=False,
         chooses_lora_targets=False,
         keeps_frozen_layers=False,
         keeps_adapter_precision=False,
@@ -77,8 +78,8 @@ def weight_rules_of(info: dict[str, Any]) -> WeightRules:
 
 
 def stored_weight_rules(rules: WeightRules) -> dict[str, bool]:
-    """Return the entry of run.json that says whether a run has today's rules for weights, or those of release 0.1."""
-    return {"legacy_weights": rules != WeightRules()}
+    """Return the entries of run.json from which `weight_rules_of` gets a run's rules for weights back."""
+    return {"legacy_weights": not rules.sets_towers_aside, "knows_text_model": rules.knows_text_model}
 
 
 def migrated_state(state: dict[str, Any]) -> dict[str, Any]:

@@ -32,6 +32,7 @@ _OUR_FILES = (
     "*.svg",
     "*.csv",
     "events.out.*",
+    "image-" + "[0-9a-f]" * 32 + ".*",
     "additional_chat_templates",
     "update-*",
     "best-*",

@@ -12,6 +12,8 @@ class WeightRules:
     # Vision and audio towers are loaded, and then wait on the host. If not, the model is read as a causal language
     # model, and any towers that this includes stay in it and are trained.
     sets_towers_aside: bool = True
+    # A tower is also found beside a part named `text_model`, as in SmolVLM. If not, it stays in and is trained.
+    knows_text_model: bool = True
     # LoRA adapts the layers that `lora_targets` names, or the text model's. If not, PEFT's `all-linear` chooses.
     chooses_lora_targets: bool = True
     # Layers that the caller froze in a model from Python stay frozen.

@@ -52,6 +52,7 @@ class DecodeRow:
     pages: list[int] = field(default_factory=list)  # its page table
     cached: int = 0  # the number of tokens, of the prompt and of `ids`, whose keys are in those pages
     slot: int = 0  # where its recurrent state is, which has read the same tokens; 0 while it has none
+    position_shift: int = 0  # what its images add to the position of each token after them
 
     def __len__(self) -> int:
         return len(self.prompt.ids) + len(self.ids)

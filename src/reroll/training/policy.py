@@ -90,7 +90,9 @@ class Policy:
         It takes `group_size`, `max_new_tokens`, `temperature`, `stop` and `seed`. Without a seed, each call draws anew.
         """
         resolved = SampleOptions.resolve(None, options)
-        data = read_prompts(prompts)
+        data = read_prompts(prompts, self.setup.encoder.images.sees_images)
+        if self._sample_calls == 0:
+            data.note_unseen_images()
         self._use_format_of(is_chat=data.is_chat)
         setup = self._setup_with_limit(resolved.max_new_tokens)
         params = resolved.pick(SamplingParams, max_new_tokens=setup.max_new_tokens, top_p=1.0, top_k=0)

@@ -1,11 +1,12 @@
 """What is known of the data before it is read: the command's need, the user's options and the built-in task's rows."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from reroll.data.layouts.known import READING_VERSION
 from reroll.data.layouts.prompt_templates import PLACEHOLDER
+from reroll.data.rows.images import SeesImages, sees_no_images
 from reroll.data.rows.table import Row
 
 # What a command needs from a row. "output" is a completion to score, which is never the gold answer.
@@ -28,6 +29,7 @@ class DataConfig:
     reading_version: int = READING_VERSION  # A resumed run keeps the one with which it began.
     has_episodes: bool = False  # An environment may then write all of a prompt.
     has_agent: bool = False  # It writes its own prompts, so the rows need none.
+    sees_images: SeesImages = field(default=sees_no_images, compare=False)
 
     @property
     def named_columns(self) -> list[str]:

@@ -9,8 +9,9 @@ from reroll.data.rows.keypaths import has_values, steps
 
 # This is raised whenever rows that a release accepted come to give other prompts. A run's holdout goes by
 # its prompts, so a resumed run keeps the version with which it began.
-READING_VERSION = 3
+READING_VERSION = 4
 FIRST_VERSION_WITH_SEEDS = 3  # From this one on, a row's seed may be part of its problem.
+FIRST_VERSION_WITH_IMAGES = 4
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Cells to texts. A text is a plain string or a chat, and data sets write chats in many shapes.
 
 All come out as OpenAI's messages: a `role` and a `content`, with `tool_calls` and `reasoning_content` where a turn has
-them. An assistant turn that is not to be trained has the `weight` 0.
+them. An assistant turn that is not to be trained has the `weight` 0. `images/marks.py` says how a message holds images.
 """
 
 import json
@@ -11,6 +11,9 @@ from typing import Any
 
 from reroll.data.layouts.tools import as_tool_calls, parsed
 from reroll.errors import BadRow, excerpt
+from reroll.images.image import Image
+from reroll.images.marks import MARK
+from reroll.images.values import is_image_part
 from reroll.records import Message, Text
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Our messages use the first.
@@ -135,7 +138,9 @@ def _as_message(item: Any) -> Message:
     role, content, calls = _role_content_and_calls(item, speaker)
 
     reasoning = _reasoning_of(item)
+    images = []
     if isinstance(content, list):
+        images = [_image_of(part) for part in content if is_image_part(part)]
         content, reasoning_in_parts = _joined_parts(content)
         reasoning = reasoning or reasoning_in_parts
     template_texts = _texts_for_the_template(item, role)
@@ -146,6 +151,9 @@ def _as_message(item: Any) -> Message:
 
     tool_calls = as_tool_calls(calls) if calls else None
     message: Message = {"role": role, "content": as_text(content)}
+    if images:
+        _check_images_can_stand_in(message, len(images))
+        message["images"] = images
     if item.get("name"):
         message["name"] = item["name"]
     if tool_calls:
@@ -160,6 +168,25 @@ def _as_message(item: Any) -> Message:
     return message
 
 
+def _image_of(part: dict[str, Any]) -> Image:
+    """Return the handle in an image part. It has one only if the rows were read for a model that can see it."""
+    image = part.get("image")
+    if not isinstance(image, Image):
+        raise BadRow(
+            "a message has an image, which only a model with a vision tower and a processor can read. "
+            "Use such a model, or remove the image"
+        )
+    return image
+
+
+def _check_images_can_stand_in(message: Message, image_count: int) -> None:
+    """Refuse images in a message that the model is to write, or whose text has marks for other images too."""
+    if message["role"] == "assistant":
+        raise BadRow("an assistant's message has an image, and a model writes only text. Remove the image")
+    if message["content"].count(MARK) != image_count:
+        raise BadRow(f"a message has an image in a part, and also spells {MARK}. Give its images in one way")
+
+
 def _role_content_and_calls(item: dict[str, Any], speaker: str) -> tuple[str, Any, Any]:
     """Return a turn's standard role, its content and its tool calls, wherever its data set keeps them."""
     speaker = speaker.strip().lower()
@@ -171,7 +198,7 @@ def _role_content_and_calls(item: dict[str, Any], speaker: str) -> tuple[str, An
         return "assistant", "", calls or content
 
     role = _ROLES.get(speaker, speaker)
-    if role == "tool" and isinstance(content, dict | list) and not _are_text_parts(content):
+    if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
         content = _as_json(content)  # It is the value that the tool returned.
     return role, content, calls
 
@@ -202,20 +229,25 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _are_text_parts(content: Any) -> bool:
+def _are_parts(content: Any) -> bool:
     """Whether a message's content is made of parts such as `{"type": "text", "text": "..."}`."""
-    return all(isinstance(part, dict) and part.get("type") in ("text", "output_text") for part in content)
+
+    def is_part(item: Any) -> bool:
+        is_text = isinstance(item, dict) and item.get("type") in ("text", "output_text")
+        return is_text or (is_image_part(item) and isinstance(item.get("image"), Image))
+
+    return all(map(is_part, content))
 
 
 def _joined_parts(parts: list[Any]) -> tuple[str, str]:
-    """Join the parts of a message's content into its text and its reasoning. Any other kind of part is refused."""
+    """Join the parts of a message's content into its text and its reasoning. An image leaves a mark in the text."""
     texts = []
     thoughts = []
     for part in parts:
-        part_type, text = _type_and_text(part)
+        part_type, text = ("text", MARK) if is_image_part(part) else _type_and_text(part)
         is_reasoning = part_type in REASONING_KEYS
         if not isinstance(text, str) or not (is_reasoning or part_type.endswith("text")):
-            raise BadRow("a message holds something other than text. Remove its images and sound")
+            raise BadRow("a message holds something other than text and images. Remove its video and sound")
         if is_reasoning:
             thoughts.append(text)
         else:

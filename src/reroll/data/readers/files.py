@@ -10,18 +10,21 @@ import re
 from collections.abc import Collection, Generator
 from contextlib import closing, suppress
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from reroll import limits
 from reroll.data.layouts.known import MARKING_COLUMNS
 from reroll.data.readers import column_types, decoding, locations, shapes
 from reroll.data.readers.csv_rows import csv_rows, find_dialect, prompt_lines
+from reroll.data.readers.image_cells import ImageCells
 from reroll.data.readers.json_rows import json_rows
 from reroll.data.readers.parquet_rows import parquet_rows
 from reroll.data.readers.python_rows import python_rows
 from reroll.data.readers.shapes import PlacedRows
 from reroll.data.readers.xlsx_rows import xlsx_rows
 from reroll.data.rows import columns, keypaths
+from reroll.data.rows.images import SeesImages, sees_no_images
 from reroll.data.rows.table import Row, Table
 from reroll.errors import InputError, excerpt
 
@@ -39,7 +42,16 @@ _REFUSED = {
     b"{\\rtf": "rich text. Save it as plain text",
 }
 _TAR_MAGIC_OFFSET = 257
-_SourceRows = Generator[tuple[str, str, Any], None, None]  # each row's format, its place, and the row
+
+
+class _SourceRow(NamedTuple):
+    format: str
+    where: str
+    row: Any
+    folder: Path  # where its relative paths start
+
+
+_SourceRows = Generator[_SourceRow, None, None]
 
 
 def read_table(
@@ -48,39 +60,46 @@ def read_table(
     max_rows: int | None = None,
     option: str = "data",
     answer_column: str | None = None,
+    sees_images: SeesImages = sees_no_images,
 ) -> Table:
     """Read up to `max_rows` rows from a file or Hub name, a list of such names, or a Python object.
 
     `expected` and `answer_column` name columns beyond the usual ones, which help to find a header and to type cells.
-    `option` is the option that gave the source, and is named in errors.
+    `option` is the option that gave the source, and is named in errors. If the model `sees_images`, they are checked.
     """
     answer_columns = set(columns.ANSWER)
     if answer_column:
         answer_columns.add(columns.normal(answer_column))
     known = _known_columns(expected) | answer_columns
-    name, source_rows = _open_source(source, known, max_rows, option)
+    images = ImageCells(sees_images)
+    name, source_rows = _open_source(source, known, max_rows, option, images)
 
     rows = []
     places = []
     sheet_rows = []
     formats: list[str] = []
-    with closing(source_rows):
-        for row_format, where, row in islice(source_rows, max_rows):
+    with closing(source_rows), images:
+        for source_row in islice(source_rows, max_rows):
+            row_format, where, row, folder = source_row
             _check_row(row, where)
             rows.append(row)
             places.append(where)
             if row_format not in formats:
                 formats.append(row_format)
             if row_format in _SHEET_FORMATS:
-                sheet_rows.append(row)
+                sheet_rows.append(source_row)
+            else:
+                images.check(row, where, folder)
         if not rows:
             raise InputError(f"{name} has no rows. Give {_FORMATS}, with one example a row.")
         if sheet_rows:
-            sheet_rows += _look_ahead(source_rows)
-            column_types.give_types(sheet_rows, name, expected, answer_columns)
+            rows_to_type = [sheet_row.row for sheet_row in sheet_rows] + _look_ahead(source_rows)
+            column_types.give_types(rows_to_type, name, expected, answer_columns)
+        for _, where, row, folder in sheet_rows:
+            images.check(row, where, folder)
 
     column_types.open_json(rows, places, expected)
-    return Table(name, " and ".join(formats), rows, places)
+    return Table(name, " and ".join(formats), rows, places, images.has_found_some)
 
 
 def _known_columns(expected: columns.Expected) -> set[str]:
@@ -93,7 +112,7 @@ def _known_columns(expected: columns.Expected) -> set[str]:
 
 
 def _open_source(
-    source: Any, known: Collection[str], max_rows: int | None, option: str
+    source: Any, known: Collection[str], max_rows: int | None, option: str, images: ImageCells
 ) -> tuple[str, _SourceRows]:
     """Return a name for the source, and its rows, which are read only as they are taken."""
     if isinstance(source, str | os.PathLike):
@@ -101,8 +120,8 @@ def _open_source(
     elif locations.are_sources(source):
         names = [os.fspath(item) for item in source]
     else:
-        return option, _with_format("python", python_rows(source, option, known))
-    return ", ".join(names), _rows_of_names(names, known, max_rows, option)
+        return option, _with_format("python", python_rows(images.undecoded(source), option, known))
+    return ", ".join(names), _rows_of_names(names, known, max_rows, option, images)
 
 
 def _look_ahead(remaining: _SourceRows) -> list[Row]:
@@ -113,7 +132,7 @@ def _look_ahead(remaining: _SourceRows) -> list[Row]:
     rows = []
     characters = 0
     with suppress(InputError):
-        for row_format, _, row in remaining:
+        for row_format, _, row, _ in remaining:
             if row_format not in _SHEET_FORMATS:
                 break
             characters += sum(len(cell) for cell in row.values())
@@ -150,14 +169,14 @@ def _check_row(row: Any, where: str) -> None:
     raise limits.too_deep(where)
 
 
-def _with_format(row_format: str, rows: PlacedRows) -> _SourceRows:
+def _with_format(row_format: str, rows: PlacedRows, folder: Path = Path()) -> _SourceRows:
     """Yield each row with its format and its place. A bare prompt or chat becomes a row of one column."""
     for where, row in shapes.with_bare_values_named(rows):
-        yield row_format, where, row
+        yield _SourceRow(row_format, where, row, folder)
 
 
 def _rows_of_names(
-    names: list[str], known: Collection[str], max_rows: int | None, option: str
+    names: list[str], known: Collection[str], max_rows: int | None, option: str, images: ImageCells
 ) -> _SourceRows:
     """Yield the rows of each file or data set that the names stand for. All are located before any is read."""
     located: list[locations.File | locations.Dataset] = []
@@ -166,7 +185,8 @@ def _rows_of_names(
 
     for location in located:
         if isinstance(location, locations.Dataset):
-            yield from _with_format(location.format, shapes.numbered(location.rows, location.name))
+            rows = shapes.numbered(images.undecoded(location.rows), location.name)
+            yield from _with_format(location.format, rows)
             continue
         is_read_whole = max_rows is None
         # A pipe is not checked, since it can be read only once.
@@ -174,7 +194,7 @@ def _rows_of_names(
             decoding.check_growth(location.path)
         with decoding.open_bytes(location.path) as stream:
             row_format, rows = _file_rows(stream, location, known, max_rows)
-            yield from _with_format(row_format, rows)
+            yield from _with_format(row_format, rows, location.path.parent)
 
 
 def _file_rows(

@@ -9,6 +9,7 @@ from reroll.errors import InputError, first_line
 
 _STREAMED = {"buffer_size": 2**16, "pre_buffer": False}  # Else a column's whole chunk is read for one row.
 _ROWS_A_BATCH = 1024
+_BYTES_A_BATCH = 8 * 2**20  # Rows that hold images are read fewer at a time.
 _LEAST_BYTES_A_VALUE = 8
 
 
@@ -24,7 +25,8 @@ def parquet_rows(file: IO[bytes], size: int, name: str, max_rows: int | None) ->
             wanted_rows = min(wanted_rows, max_rows)
         _check_growth(file, parquet.metadata, wanted_rows, name, size)
 
-        batch_size = max(1, min(wanted_rows, _ROWS_A_BATCH))
+        groups = map(parquet.metadata.row_group, range(parquet.metadata.num_row_groups))
+        batch_size = max(1, min([wanted_rows, _ROWS_A_BATCH, *map(_rows_in_a_batch, groups)]))
         for batch in parquet.iter_batches(batch_size, use_threads=False):
             yield from batch.to_pylist()
     except InputError:
@@ -33,6 +35,13 @@ def parquet_rows(file: IO[bytes], size: int, name: str, max_rows: int | None) ->
         raise InputError(
             f"{name} is not a whole Parquet file: {first_line(error)}. Copy or download it again."
         ) from None
+
+
+def _rows_in_a_batch(group: Any) -> int:
+    """Return how many rows of a row group take about `_BYTES_A_BATCH`, by the file's own account."""
+    if not group.num_rows:
+        return _ROWS_A_BATCH
+    return max(1, _BYTES_A_BATCH * group.num_rows // max(1, group.total_byte_size))
 
 
 def _check_growth(file: IO[bytes], metadata: Any, wanted_rows: int, name: str, size: int) -> None:
@@ -71,14 +80,14 @@ def _unexpanded_batches(file: IO[bytes], metadata: Any, group_index: int, max_ro
 
     group = metadata.row_group(group_index)
     dictionary_columns = []
-    batch_size = 2**16
+    batch_size = min(2**16, _rows_in_a_batch(group))
     for column in range(group.num_columns):
         chunk = group.column(column)
         if chunk.physical_type != "BYTE_ARRAY":
             continue
         if any("DELTA" in encoding for encoding in chunk.encodings):
             # Arrow cannot keep these as a dictionary, so only a few rows are expanded at once.
-            batch_size = 8
+            batch_size = min(batch_size, 8)
         else:
             dictionary_columns.append(chunk.path_in_schema)
 

@@ -17,6 +17,7 @@ CHAT = ("messages", "conversations", "conversation")
 PASSAGE = ("context", "passage", "body", "article", "story", "document", "paragraph", "background")
 SYSTEM = ("system", "system_prompt", "system_message")
 HISTORY = ("history", "chat_history")
+IMAGES = ("image", "images")
 TOOLS = ("tools", "functions")
 STRUCTURES = (*CHAT, "tools", "history", "reward_model")  # These hold lists or objects.
 # For CSV files: TEXTS are never read as numbers, and KNOWN tell the header from a title above it.

@@ -12,6 +12,7 @@ class Table:
     format: str
     rows: list[Row]
     places: list[str]  # each row's file, with its line or its number
+    has_images: bool = False  # whether some row has the handle of one
 
     @property
     def columns(self) -> list[str]:

@@ -11,6 +11,7 @@ from reroll.errors import InputError
 from reroll.models import compat
 from reroll.models.adapters.targets import ALL_LINEAR, FUSED_GATE_AND_UP, choose_targets, is_stacked_experts
 from reroll.models.config import LoraSettings
+from reroll.runs.weight_rules import WeightRules
 
 LR_FACTOR = 10  # Adapters need a higher rate than full weights to move as far.
 # These kinds of adapter, and any kind with one of these settings, work only through PEFT's own forward pass.
@@ -91,18 +92,15 @@ def as_peft_model(module: Any) -> Any:
     return adapted
 
 
-def add_adapters(module: Any, settings: LoraSettings, classifier: bool, chooses_targets: bool = True) -> Any:
-    """Return a PEFT model that trains adapters: new ones, or those that `module` already has.
-
-    Without `chooses_targets`, `settings.lora_targets` is ignored, and PEFT picks the layers by its own rule.
-    """
+def add_adapters(module: Any, settings: LoraSettings, classifier: bool, rules: WeightRules) -> Any:
+    """Return a PEFT model that trains adapters: new ones, or those that `module` already has."""
     if is_adapted(module):
         _check_same_rank(module, settings.lora_rank)
         return module
-    if not chooses_targets:
+    if not rules.chooses_lora_targets:
         return inject(module, _lora_config(module, settings, classifier, layers=ALL_LINEAR, weights=[]))
 
-    layers, weights = choose_targets(module, settings.lora_targets)
+    layers, weights = choose_targets(module, settings.lora_targets, rules)
     adapted = inject(module, _lora_config(module, settings, classifier, layers=layers, weights=weights))
     if expert_weights(module):
         # PEFT has shortened the names, and at the next load they would match experts too.

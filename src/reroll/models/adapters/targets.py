@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from reroll.errors import InputError, nearest
 from reroll.models.weights import quantization, towers
+from reroll.runs.weight_rules import WeightRules
 
 ALL_LINEAR = "all-linear"  # PEFT's name for the default targets
 FUSED_GATE_AND_UP = "gate_up_proj"  # two of an expert's matrices in one weight
@@ -27,9 +28,9 @@ class _Candidates:
     defaults: list[str] = field(default_factory=list)  # those of both kinds that `all-linear` stands for
 
 
-def choose_targets(module: Any, wanted: Sequence[str]) -> tuple[list[str], list[str]]:
+def choose_targets(module: Any, wanted: Sequence[str], rules: WeightRules) -> tuple[list[str], list[str]]:
     """The full names of the layers, and of the bare weights, that `wanted` matches and that are not frozen."""
-    candidates = _candidates(module)
+    candidates = _candidates(module, rules)
     chosen = set()
     for target in wanted or [ALL_LINEAR]:
         chosen.update(_names_matching(target, candidates))
@@ -66,12 +67,12 @@ def is_stacked_experts(name: str, weight: Any) -> bool:
     return weight.dim() == 3 and bool(re.search(r"experts\.|(in|out)put_linear\.", name))
 
 
-def _candidates(module: Any) -> _Candidates:
+def _candidates(module: Any, rules: WeightRules) -> _Candidates:
     """List the layers and the bare weights that could get a LoRA adapter.
 
     Vision and audio towers are left out, and so is a classifier's head, which is trained in full.
     """
-    tower_prefixes = tuple(f"{name}." for name in towers.names(module))
+    tower_prefixes = tuple(f"{name}." for name in towers.names(module, rules))
     head = module.get_output_embeddings()
     candidates = _Candidates()
     for name, layer in module.named_modules():

@@ -10,17 +10,20 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from reroll.models import compat
-from reroll.models.adapters.head_adapter import head_weights
 from reroll.models.forward import experts
+from reroll.models.forward.runtime import Runtime
 from reroll.models.weights.swapping import swapped
 
 _MIN_PACKED_WEIGHTS = 2**16  # For a smaller layer, the call costs more than packing saves.
 
 
 class DecodeWeights:
-    """Copies of a model's weights in the precision `dtype`, at addresses that stay the same in every round."""
+    """Copies of a model's weights in the precision that it computes in, at addresses that stay the same."""
 
-    def __init__(self, module: Any, dtype: torch.dtype) -> None:
+    def __init__(self, runtime: Runtime) -> None:
+        module = runtime.module
+        dtype = runtime.compute_dtype
+        self._runtime = runtime
         self._module = module
         self._casts = [
             (weight, torch.empty_like(weight, dtype=dtype))
@@ -33,6 +36,8 @@ class DecodeWeights:
             # The head gets a whole new layer, since its weight may also be the embeddings, which must stay in fp32.
             plain_head = getattr(self.head, "base_layer", self.head)
             self.head = copy.deepcopy(plain_head).to(dtype).requires_grad_(False)
+        if runtime.ban is not None:
+            self.head = _with_own_bias(self.head)
 
     @contextmanager
     def in_use(self, rows: int) -> Iterator[None]:
@@ -43,20 +48,29 @@ class DecodeWeights:
         if self.head is not self._trained_head:
             self._refresh_head()
         casts = {weight: cast.copy_(weight.data) for weight, cast in self._casts}
-        with swapped(casts), prepacked(self._module, rows):
+        with swapped(casts), prepacked(nn.ModuleList([self._module.base_model, self.head]), rows):
             yield
 
     @torch.no_grad()
     def _refresh_head(self) -> None:
-        """Copy the trained head's values, with any adapter added in, to the head that decoding uses."""
-        trained = head_weights(self._trained_head)
-        self.head.weight.copy_(trained.weight)
+        """Copy the trained head's values, with any adapter and any ban added in, to the head that decoding uses."""
+        trained = self._runtime.head()
+        if self.head.weight is not trained.weight:
+            self.head.weight.copy_(trained.weight)
         if trained.bias is not None:
             self.head.bias.copy_(trained.bias)
 
     def addresses(self) -> list[int]:
         """The weights' addresses, to be read within `in_use`. A CUDA graph is valid while these stay the same."""
         return [weight.data_ptr() for weight in self._module.parameters()]
+
+
+def _with_own_bias(head: nn.Linear) -> nn.Linear:
+    """A linear layer that shares a head's weight, and has a bias of its own that is yet to be filled."""
+    layer = nn.Linear(head.in_features, head.out_features, device="meta")
+    layer.weight = head.weight
+    layer.bias = nn.Parameter(head.weight.new_empty(head.out_features), requires_grad=False)
+    return layer
 
 
 def _weights_of_products(module: Any) -> set[Tensor]:

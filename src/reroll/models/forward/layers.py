@@ -15,6 +15,7 @@ from reroll.kernels.interface import LayerKernel
 from reroll.kernels.tensors import without_cudnn_attention
 from reroll.models import compat
 from reroll.models.forward.long_sequences import NEVER, LongSequences, kept_on_host, token_count
+from reroll.models.vision.packed import PackedImages
 
 IMPLEMENTATION = "reroll"
 # With this on, a small micro-batch would not fit the code that was compiled for a large one.
@@ -76,7 +77,12 @@ AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
 def run_backbone(
-    module: Any, ids: Tensor, positions: Tensor, kernels: Iterable[LayerKernel], compiled: bool = False
+    module: Any,
+    ids: Tensor,
+    positions: Tensor,
+    kernels: Iterable[LayerKernel],
+    compiled: bool = False,
+    images: PackedImages | None = None,
 ) -> Tensor:
     """Run a model without its head over one packed sequence, and return its last hidden states, [sequence, width].
 
@@ -86,9 +92,13 @@ def run_backbone(
     layer_options: dict[str, Any] = {"reroll_kernel": iter(kernels)}
     if compiled:
         layer_options["reroll_compiled"] = True
-    output = module.base_model(
-        input_ids=ids[None], position_ids=positions[None], use_cache=False, **layer_options
-    )
+    if images is None:
+        output = module.base_model(
+            input_ids=ids[None], position_ids=positions[None], use_cache=False, **layer_options
+        )
+    else:
+        with images.entering(module, decoder_layers(module), ids, positions) as inputs:
+            output = module.base_model(**inputs, use_cache=False, **layer_options)
     return output.last_hidden_state.squeeze(0)
 
 

@@ -27,7 +27,7 @@ def own_generate(
 
     def force_chosen_tokens(ids: Tensor, logits: Tensor) -> Tensor:
         nonlocal has_ended
-        tokens = choose(logits)
+        tokens = choose(runtime.banned(logits))
         if tokens is None:
             has_ended = True
             tokens = [0] * rows  # This last step needs some token, which nobody reads.
@@ -38,7 +38,12 @@ def own_generate(
         return torch.full((rows,), has_ended, device=ids.device)
 
     ids = to_device(prompt, runtime.device).repeat(rows, 1)
-    with _default_generation_config(runtime.module), runtime.autocast(), quietly():
+    with (
+        runtime.image_inputs(prompt, copies=rows) as image_inputs,
+        _default_generation_config(runtime.module),
+        runtime.autocast(),
+        quietly(),
+    ):
         runtime.module.generate(
             ids,
             attention_mask=torch.ones_like(ids),
@@ -46,6 +51,7 @@ def own_generate(
             max_new_tokens=max_new_tokens,
             logits_processor=[force_chosen_tokens],
             stopping_criteria=[stop_once_ended],
+            **image_inputs,
         )
 
 

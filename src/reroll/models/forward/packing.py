@@ -13,6 +13,8 @@ from reroll.algorithms.ragged import Ragged
 from reroll.kernels import pytorch
 from reroll.kernels.interface import LayerKernel, Spans, positions_of
 from reroll.kernels.tensors import to_device
+from reroll.models.vision.packed import PackedImages
+from reroll.models.vision.tower import Tower
 from reroll.records import TokenGroup
 
 NO_TOKEN_LIMIT = 2**31
@@ -36,6 +38,7 @@ class MicroBatch:
     token_indices: Tensor  # [tokens]: its index among the trained tokens of the whole round
     rows: Ragged
     row_indices: list[int]  # each completion's index in the whole round
+    images: PackedImages | None = None
     is_padding: bool = False  # it only keeps a sharded rank in step with the others, and counts for nothing
 
 
@@ -54,11 +57,12 @@ def pack_groups(
     only: Iterable[int] | None = None,
     keep_groups: bool = False,
     plan_layers: PlanLayers = pytorch.KERNELS.packed_attention,
+    tower: Tower | None = None,
 ) -> list[MicroBatch]:
     """Pack micro-batches of at most `max_tokens`, over all groups or `only` those at some indices.
 
     A group that is too long for one is split and its prompt repeated, unless `keep_groups` forbids it.
-    A single completion is never split, whatever its length.
+    A single completion is never split, whatever its length. With a `tower`, the micro-batches hold their images.
     """
     pieces = _whole_groups(groups, only)
     if not keep_groups:
@@ -75,7 +79,7 @@ def pack_groups(
         free_tokens -= tokens
 
     token_starts = _token_starts(groups)
-    return [_micro_batch(contents, token_starts, device, plan_layers) for contents in bins]
+    return [_micro_batch(contents, token_starts, device, plan_layers, tower) for contents in bins]
 
 
 def pad_groups(
@@ -209,6 +213,7 @@ def _micro_batch(
     token_starts: list[int],
     device: torch.device,
     plan_layers: PlanLayers,
+    tower: Tower | None = None,
 ) -> MicroBatch:
     """Build the tensors of one micro-batch from `pieces`, each a prompt with some of its completions.
 
@@ -237,4 +242,5 @@ def _micro_batch(
         token_indices=to_device(np.concatenate(token_ranges), device),
         rows=Ragged(lengths, row_of_token),
         row_indices=row_indices,
+        images=PackedImages.of(tower, layout.ids, layout.spans, device),
     )

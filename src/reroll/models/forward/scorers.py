@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from reroll.kernels.tensors import full_precision, to_device
-from reroll.models.adapters.head_adapter import head_weights
 from reroll.models.forward.layers import run_backbone
 from reroll.models.forward.packing import MicroBatch, pack_groups, pad_groups
 from reroll.models.forward.runtime import Runtime
@@ -81,14 +80,16 @@ class PackedScorer:
             only=only,
             keep_groups=keep_groups,
             plan_layers=runtime.plan_layers,
+            tower=runtime.tower,
         )
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
         """Run the packed sequence, and return the state that predicts each trained token, [tokens, width]."""
         runtime = self.runtime
+        kernels = batch.images.attending(batch.layer_kernels) if batch.images else batch.layer_kernels
         with runtime.autocast():
             hidden = run_backbone(
-                runtime.module, batch.ids, batch.positions, batch.layer_kernels, compiled=runtime.is_compiled
+                runtime.module, batch.ids, batch.positions, kernels, runtime.is_compiled, batch.images
             )
         return hidden.index_select(0, batch.sources)
 
@@ -159,7 +160,8 @@ class RowScorer:
         with runtime.autocast():
             for row in _rows_of(batch):
                 ids = to_device([row.inputs], runtime.device)
-                output = runtime.module.base_model(input_ids=ids, use_cache=False)
+                with runtime.image_inputs(row.inputs) as inputs:
+                    output = runtime.module.base_model(input_ids=ids, use_cache=False, **inputs)
                 states.append(output.last_hidden_state[0, to_device(row.sources, runtime.device)])
         return torch.cat(states)
 
@@ -182,12 +184,13 @@ class RowScorer:
         options: dict[str, int] = {}
         if "logits_to_keep" in inspect.signature(module.forward).parameters:
             options["logits_to_keep"] = count  # The prompt's logits are then never computed.
-        with self.runtime.autocast():
-            output = module(input_ids=to_device([row.inputs], device), use_cache=False, **options)
+        with self.runtime.image_inputs(row.inputs) as inputs, self.runtime.autocast():
+            output = module(input_ids=to_device([row.inputs], device), use_cache=False, **inputs, **options)
 
         trained = to_device(row.trained, device)
         logits = output.logits[0, -count:][trained]
-        log_softmax = (logits.to(full_precision(logits.dtype)) / temperature).log_softmax(-1)
+        logits = self.runtime.banned(logits.to(full_precision(logits.dtype)))
+        log_softmax = (logits / temperature).log_softmax(-1)
         entropy = -(log_softmax.exp() * log_softmax.clamp(min=_LEAST_LOG_PROB)).sum(-1)
         targets = to_device(row.completion, device)[trained]
         logp = log_softmax.gather(1, targets[:, None])[:, 0]
@@ -198,7 +201,7 @@ def head_scores(
     runtime: Runtime, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool
 ) -> TokenScores:
     """Score each target token from the hidden state before it, with a kernel that never holds the full logits."""
-    head = head_weights(runtime.module.get_output_embeddings())
+    head = runtime.head()
     logp, entropy = runtime.kernels.head(
         hidden, head, targets, temperature, with_entropy, runtime.compute_dtype, runtime.findings.transform
     )

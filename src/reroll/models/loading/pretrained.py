@@ -211,7 +211,7 @@ def _with_saved_adapter(module: Any, source: ModelSource, trains_head: bool) -> 
     if source.quantized_from and not source.quantize:
         # The adapter was trained on a 4-bit base, so the base is rounded to those values, though it stays in floats.
         base = lora.inner(adapted)
-        with towers.detached(base):
+        with towers.detached(base, source.rules):
             quantization.round_to_4bit(base, source.quantized_from)
     return adapted
 

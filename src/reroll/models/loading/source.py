@@ -2,6 +2,7 @@
 
 import copy
 import json
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -40,6 +41,12 @@ class ModelSource:
     is_resized: bool = False  # whether its vocabulary has another size than that of `base`
     generation: Any = None  # its `GenerationConfig`, if it has one
     processor_files: dict[str, bytes] = field(default_factory=dict)
+    placeholder_id: int | None = (
+        None  # the token that an image's features replace, if the model can see images
+    )
+    expects_images: bool = (
+        False  # whether the data has some, so that memory is planned and checks run at load
+    )
     trust_remote_code: bool = False
     quantize: str | None = None
     # The precision from which training put `base` in 4 bits. Without `quantize`, it gets those values as floats.
@@ -112,11 +119,16 @@ def open_source(
     def read() -> ModelSource:
         source = _without_tokenizer(model, option, revision, trust_remote_code)
         opened_tokenizer = _open_tokenizer(tokenizer, source)
+        processor_files = (
+            _files_of_processor(tokenizer) if _is_processor(tokenizer) else source.processor_files
+        )
         source = replace(
             source,
             name=source.name or type(model).__name__,
             tokenizer=opened_tokenizer,
             stop_ids=_stop_ids(opened_tokenizer, source),
+            processor_files=processor_files,
+            placeholder_id=towers.placeholder_id(source.config, opened_tokenizer, processor_files),
         )
         return replace(source, quantize=_resolve_quantize(source, quantize))
 
@@ -184,6 +196,7 @@ def _with_adapter(source: ModelSource, adapter: SavedAdapter) -> ModelSource:
     return replace(
         source,
         adapter=adapter,
+        processor_files=_processor_files(config, source.name, adapter.revision) or source.processor_files,
         is_resized=text_config.vocab_size != base_vocab_size,
         quantized_from=_quantized_from(adapter, config),
     )
@@ -263,6 +276,10 @@ def _read_generation(name: str, revision: str | None) -> Any:
 
 def _open_tokenizer(requested: Any, source: ModelSource) -> Any:
     """A copy of the tokenizer that the user passed, the one that the user named, or else the model's own."""
+    if _is_processor(requested):
+        tokenizer = copy.deepcopy(requested.tokenizer)
+        tokenizer.chat_template = requested.chat_template or tokenizer.chat_template
+        return tokenizer
     if requested is not None and not isinstance(requested, str):
         return copy.deepcopy(requested)
     if requested:
@@ -278,7 +295,25 @@ def _open_tokenizer(requested: Any, source: ModelSource) -> Any:
     # Where its files are missing, transformers makes an empty one.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"tokenizer: {location} has no tokenizer files. Name one with --tokenizer.")
+    # An older checkpoint with a tower keeps its template with its processor.
+    if not tokenizer.chat_template and "chat_template.json" in source.processor_files:
+        with loading(source.name, "model"):
+            tokenizer.chat_template = json.loads(source.processor_files["chat_template.json"])[
+                "chat_template"
+            ]
     return tokenizer
+
+
+def _is_processor(tokenizer: Any) -> bool:
+    """Whether the option `tokenizer` is a whole processor, as TRL's `processing_class` may be."""
+    return hasattr(tokenizer, "image_processor") and hasattr(tokenizer, "tokenizer")
+
+
+def _files_of_processor(processor: Any) -> dict[str, bytes]:
+    """The files that a processor from Python would be saved in, by name."""
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        processor.save_pretrained(folder)
+        return towers.processor_files(folder, revision=None)
 
 
 def _tokenizer_location(source: ModelSource) -> tuple[str, str | None]:

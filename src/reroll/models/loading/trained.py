@@ -25,9 +25,7 @@ def with_trained_weights(
     """Add, keep or merge a model's adapters, and leave `requires_grad` on just the weights that are trained."""
     if settings.lora_rank:
         settings = _with_head_if_needed(module, source, settings)
-        return lora.add_adapters(
-            module, settings, classifier, chooses_targets=source.rules.chooses_lora_targets
-        )
+        return lora.add_adapters(module, settings, classifier, source.rules)
     # Over 4-bit weights an adapter stays apart, as it was in training: quantising the sum would round it away.
     if lora.is_adapted(module) and not source.quantize:
         module = lora.merged(module).requires_grad_(trainable)
@@ -93,8 +91,16 @@ def meta_model(
         settings = LoraSettings(lora_rank, lora_targets=lora_targets)
         module = lora.inner(with_trained_weights(module, source, settings, trainable, classifier))
     if source.rules.sets_towers_aside:
-        towers.detach(module)
+        towers.detach(module, source.rules)
     return module
+
+
+def count_tower_weights(source: ModelSource) -> int:
+    """Count the weights of a language model's towers, without loading them."""
+    with loading(source.name, "model"), torch.random.fork_rng(devices=[]), torch.device("meta"):
+        module = heads.causal_class(source.config, with_towers=True).from_config(copy.deepcopy(source.config))
+    parts = towers.detach(module, source.rules).values()
+    return sum(weight.numel() for part in parts for weight in part.parameters())
 
 
 def _meta_from_config(source: ModelSource, classifier: bool, trainable: bool) -> Any:

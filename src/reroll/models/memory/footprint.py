@@ -11,6 +11,7 @@ from reroll.kernels.pytorch import head
 from reroll.models.devices import Placement, spare_bytes
 from reroll.models.forward.long_sequences import ALL_MEASURES, NO_MEASURES, LongSequences
 from reroll.models.loading.source import ModelSource
+from reroll.models.loading.trained import count_tower_weights
 from reroll.models.memory.activations import Activations, PassBytes
 from reroll.models.memory.sizes import Sizes
 from reroll.models.memory.workload import Training, Workload
@@ -151,6 +152,12 @@ class MemoryModel:
         """The size of one number in the precision that the model computes in."""
         return self.placement.dtype.itemsize
 
+    @cached_property
+    def _tower_bytes(self) -> int:
+        """The bytes of the vision tower, which is never sharded, and is in fp32 where all weights are trained."""
+        trains_all_weights = self.training is not None and not self.training.lora_rank
+        return count_tower_weights(self.source) * (_FP32_BYTES if trains_all_weights else self._value_bytes)
+
     @property
     def _shards(self) -> int:
         return self.training.shards if self.training else 1
@@ -186,6 +193,8 @@ class MemoryModel:
         on_one_rank = {name: size // self._shards for name, size in on_all_ranks.items()}
         if self.workload.samples and self._shards == 1:
             on_one_rank["weights"] += self._cast_bytes  # The sampler keeps casts of its own.
+        if self.source.expects_images:
+            on_one_rank["weights"] += self._tower_bytes
         return {"runtime": _RUNTIME_BYTES[self.placement.device.type]} | on_one_rank
 
     def pass_bytes(self, tokens: int, checkpointed: bool, long_sequences: LongSequences) -> dict[str, int]:

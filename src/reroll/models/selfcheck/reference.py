@@ -33,7 +33,8 @@ def random_groups(source: ModelSource, lengths: Sequence[tuple[int, Sequence[int
 
     def random_ids(length: int) -> list[int]:
         count = max(1, int(length * scale))
-        return [rng.randrange(vocab_size) for _ in range(count)]
+        ids = [rng.randrange(vocab_size) for _ in range(count)]
+        return [0 if token == source.placeholder_id else token for token in ids]
 
     groups = []
     for prompt_length, completion_lengths in lengths:
@@ -54,7 +55,7 @@ def plain_log_softmax(runtime: Runtime, hidden: Tensor, temperature: float = 1.0
     """The log-prob of every token after each hidden state, [states, vocabulary], from the model's own head."""
     with runtime.autocast():
         logits = runtime.module.get_output_embeddings()(hidden)
-    logits = runtime.findings.transform(logits.to(full_precision(logits.dtype)))
+    logits = runtime.findings.transform(runtime.banned(logits.to(full_precision(logits.dtype))))
     return (logits / temperature).log_softmax(-1)
 
 

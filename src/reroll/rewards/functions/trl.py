@@ -4,7 +4,6 @@ A function is called once a batch, with keywords: `prompts`, `completions` and t
 a list. It gets only those that it accepts, each as a copy. It may be async, and runs under `reward_timeout`.
 """
 
-import copy
 import inspect
 import json
 from collections.abc import Callable, Coroutine, Sequence
@@ -14,6 +13,8 @@ from typing import Any
 
 from reroll.data.rows import columns
 from reroll.errors import USER_FAILURES, InputError, RewardError, excerpt, nearest
+from reroll.images.image import Image
+from reroll.images.values import copy_for_user
 from reroll.records import Example
 from reroll.rewards.base import Reward, RewardBatch
 from reroll.rewards.functions.results import as_scores, listed_if_lazy
@@ -61,7 +62,8 @@ class FunctionReward(Reward):
         for name in self._parameters.required:
             is_column = name not in _WITHHELD_COLUMNS and columns.find(available, name)
             is_gold_answer = name == "answer" and _has_gold_answers(examples)
-            if name in _BUILT_IN_ARGUMENTS or is_column or is_gold_answer:
+            is_image = name in columns.IMAGES and any(example.images for example in examples)
+            if name in _BUILT_IN_ARGUMENTS or is_column or is_gold_answer or is_image:
                 continue
 
             offered = [*_MAIN_ARGUMENTS, *(column for column in available if column not in _WITHHELD_COLUMNS)]
@@ -163,7 +165,17 @@ class FunctionReward(Reward):
         wants_gold = "answer" in self._parameters.named and "answer" not in builders
         if wants_gold and ("answer" in self._parameters.required or _has_gold_answers(batch.examples)):
             builders["answer"] = lambda: [copied(example.answer) for example in batch.examples]
-        return builders
+        return self._image_builders(batch) | builders
+
+    def _image_builders(self, batch: RewardBatch) -> _Builders:
+        """Offer each row's `images`, and its first as `image`, to a function that names them."""
+        builders: _Builders = {
+            "images": lambda: [copied(list(example.images)) for example in batch.examples],
+            "image": lambda: [copied(next(iter(example.images), None)) for example in batch.examples],
+        }
+        has_images = any(example.images for example in batch.examples)
+        wanted = self._parameters.named if has_images else self._parameters.required
+        return {name: build for name, build in builders.items() if name in wanted}
 
     def _built_in_builders(self, batch: RewardBatch) -> _Builders:
         """Map each of TRL's keywords that is not a column of the data to a function that builds its value."""
@@ -187,8 +199,8 @@ class FunctionReward(Reward):
 
 
 def copied(value: Any) -> Any:
-    """Deep-copy a list or a dict, so that a function which changes its arguments does not change the data."""
-    return copy.deepcopy(value) if isinstance(value, list | dict) else value
+    """Deep-copy a list, a dict or an image, so that a function which changes its arguments does not change the data."""
+    return copy_for_user(value) if isinstance(value, list | dict | Image) else value
 
 
 def _has_gold_answers(examples: Sequence[Example]) -> bool:

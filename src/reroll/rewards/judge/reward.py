@@ -1,5 +1,8 @@
 """A language model on a server as a reward. It grades each completion by a rubric, from 0 to 1."""
 
+from collections.abc import Sequence
+
+from reroll.records import Example
 from reroll.rewards.base import JudgeConfig, Reward, RewardBatch
 from reroll.rewards.judge.rubrics import grading_question, parse_grade, read_rubric
 from reroll.rewards.judge.server import JudgeServer
@@ -12,6 +15,9 @@ class JudgeReward(Reward):
     def __init__(self, url: str, config: JudgeConfig) -> None:
         self._rubric = read_rubric(config.rubric)
         self._server = JudgeServer(url, config)
+
+    def check(self, examples: Sequence[Example]) -> None:
+        self.note_unseen_images(examples)
 
     def load(self) -> None:
         self._server.connect()

@@ -15,6 +15,8 @@ from typing import IO
 import psutil
 
 from reroll.errors import InputError, excerpt
+from reroll.images.image import Image
+from reroll.images.values import with_each_image
 from reroll.records import Example
 from reroll.rollouts.agents.base import Assignment, Finish, Outcome, Stop, outcome_of
 from reroll.runs import storage
@@ -60,7 +62,8 @@ class CommandAgent:
         # Files take the place of pipes, which a process that the program leaves behind could hold open.
         with ExitStack() as stack:
             stdin, stdout, stderr = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))
-            stdin.write(json.dumps(storage.json_ready(assignment.example.columns)).encode() + b"\n")
+            row = with_each_image(assignment.example.columns, Image.as_url)
+            stdin.write(json.dumps(storage.json_ready(row)).encode() + b"\n")
             stdin.seek(0)
             try:
                 process = subprocess.Popen(

@@ -5,7 +5,6 @@ import ssl
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,9 @@ import openai
 
 from reroll.data.rows import columns
 from reroll.errors import InputError, excerpt, first_line, nearest
+from reroll.images.image import Image
+from reroll.images.marks import with_parts
+from reroll.images.values import copy_for_user
 from reroll.records import Example
 from reroll.rollouts.agents.base import Assignment, Finish, Outcome, Stop, outcome_of
 from reroll.rollouts.interaction import has_prompt
@@ -124,14 +126,21 @@ class FunctionAgent:
         A column named `seed`, or a seed that `functools.partial` has bound, wins over the group's seed.
         """
         offered = self._without_bound({"seed": assignment.seed}) | self._row_values(assignment.example)
+        if isinstance(offered.get("prompt"), list):
+            offered["prompt"] = with_parts(offered["prompt"], _openai_part)
         offered |= {"base_url": assignment.base_url, "api_key": assignment.api_key}
-        return {name: deepcopy(value) for name, value in offered.items() if self._parameters.accepts(name)}
+        return {
+            name: copy_for_user(value) for name, value in offered.items() if self._parameters.accepts(name)
+        }
 
     def _row_values(self, example: Example) -> dict[str, Any]:
         """Return a row's values by the names under which the function may take them."""
         values = {str(name): value for name, value in example.columns.items()}
         if example.answer is not None and "answer" in self._parameters.named:
             values["answer"] = example.answer
+        if example.images:
+            by_name = {"image": example.images[0], "images": list(example.images)}
+            values |= {name: value for name, value in by_name.items() if name in self._parameters.named}
         for name in self._parameters.named:
             column = columns.find(example.columns, name)  # It may be spelt in another case.
             if column is not None:
@@ -144,6 +153,11 @@ class FunctionAgent:
         """Leave out the arguments that `functools.partial` has bound, so that they keep the user's values."""
         bound = getattr(self._function, "keywords", {})
         return {name: value for name, value in values.items() if name not in bound}
+
+
+def _openai_part(image: Image) -> dict[str, Any]:
+    """Return an image as a part of a message that an agent can send as it is."""
+    return {"type": "image_url", "image_url": {"url": image.as_url()}}
 
 
 def _is_async(function: Callable[..., Any]) -> bool:

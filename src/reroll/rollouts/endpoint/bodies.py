@@ -1,10 +1,15 @@
 """What the bodies of both APIs' requests have in common. Pydantic checks them, and ignores unknown fields."""
 
 import json
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, PositiveInt, TypeAdapter
 
+from reroll.errors import BadRow
+from reroll.images.image import Image
+from reroll.images.marks import content_of
+from reroll.images.values import from_url, is_image_part, unwrapped
 from reroll.records import Message
 from reroll.rollouts.endpoint.calls import ChatRequest
 
@@ -21,12 +26,29 @@ def _joined(content: Any) -> Any:
     texts = []
     for part in content:
         if not isinstance(part, dict) or part.get("type") not in _TEXT_PARTS:
-            raise ValueError("only parts of text are served")
+            raise ValueError("only parts of text are served here, and a user's or a tool's may be images too")
         texts.append(str(part.get("text") or part.get("refusal") or ""))
     return "\n".join(texts)
 
 
+def _with_images(content: Any) -> Message:
+    """Turn a message's content into its fields `content` and `images`. An image must come as a `data:` URL."""
+    if not isinstance(content, list) or not any(map(is_image_part, content)):
+        return {"content": _TEXT.validate_python(content)}
+    pieces: list[str | Image] = []
+    for is_image, run in groupby(content, key=is_image_part):
+        parts = list(run)
+        try:
+            pieces += [from_url(unwrapped(part)) for part in parts] if is_image else [_joined(parts)]
+        except BadRow as problem:
+            raise ValueError(str(problem)) from None
+    return content_of(pieces)
+
+
 Content = Annotated[str, BeforeValidator(_joined)]
+_TEXT: TypeAdapter[str] = TypeAdapter(Content)
+ContentWithImages = Annotated[Message, PlainValidator(_with_images)]
+NO_CONTENT: Message = {"content": ""}
 
 
 class _Parameters(BaseModel):

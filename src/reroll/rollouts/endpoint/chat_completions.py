@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field, PositiveInt
 
 from reroll.records import Message
-from reroll.rollouts.endpoint.bodies import Body, Content, Role, tool_schema
+from reroll.rollouts.endpoint.bodies import NO_CONTENT, Body, ContentWithImages, Role, tool_schema
 from reroll.rollouts.endpoint.calls import ChatRequest, Choice, Reply, arguments_as_text, tool_call
 
 MOST_CHOICES = 64
@@ -27,7 +27,7 @@ class _ToolCall(BaseModel):
 
 class _Message(BaseModel):
     role: Role
-    content: Content = ""
+    content: ContentWithImages = NO_CONTENT
     reasoning: Any = None
     reasoning_content: Any = None
     tool_calls: list[_ToolCall] | None = None
@@ -36,7 +36,7 @@ class _Message(BaseModel):
 
     def as_message(self) -> Message:
         """Return the message as a chat template takes it, with only the fields that its role can have."""
-        message: Message = {"role": self.role, "content": self.content}
+        message: Message = {"role": self.role, **self.content}
         if self.role == "tool":
             message |= {"tool_call_id": self.tool_call_id, "name": self.name}
         if self.role != "assistant":

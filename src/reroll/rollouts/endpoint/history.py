@@ -48,7 +48,7 @@ def _normalised(messages: list[Message]) -> list[Any]:
         if message["role"] == "assistant":
             content = without_reasoning(content).strip()
         functions = [call["function"] for call in message.get("tool_calls", [])]
-        normalised.append((message["role"], content, functions))
+        normalised.append((message["role"], content, message.get("images"), functions))
     return normalised
 
 

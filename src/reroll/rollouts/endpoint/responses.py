@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt, model_validator
 
+from reroll.images.marks import followed_by
 from reroll.records import Message
-from reroll.rollouts.endpoint.bodies import Body, Content, Role, tool_schema
+from reroll.rollouts.endpoint.bodies import NO_CONTENT, Body, Content, ContentWithImages, Role, tool_schema
 from reroll.rollouts.endpoint.calls import ChatRequest, Reply, arguments_as_text, tool_call
 
 Event = dict[str, Any]
@@ -17,7 +18,7 @@ Event = dict[str, Any]
 class _MessageItem(BaseModel):
     type: Literal["message"]
     role: Role
-    content: Content = ""
+    content: ContentWithImages = NO_CONTENT
 
 
 class _ReasoningItem(BaseModel):
@@ -36,7 +37,7 @@ class _CallItem(BaseModel):
 class _OutputItem(BaseModel):
     type: Literal["function_call_output"]
     call_id: str | None = None
-    output: Content = ""
+    output: ContentWithImages = NO_CONTENT
 
 
 def _as_typed_items(value: Any) -> Any:
@@ -137,9 +138,9 @@ def _as_messages(items: list[_Item]) -> list[Message]:
     messages: list[Message] = []
     for item in items:
         if isinstance(item, _OutputItem):
-            messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
+            messages.append({"role": "tool", **item.output, "tool_call_id": item.call_id})
         elif isinstance(item, _MessageItem) and item.role != "assistant":
-            messages.append({"role": item.role, "content": item.content})
+            messages.append({"role": item.role, **item.content})
         else:
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": ""})
@@ -152,7 +153,7 @@ def _add_to_turn(turn: Message, item: _MessageItem | _ReasoningItem | _CallItem)
     if isinstance(item, _CallItem):
         turn.setdefault("tool_calls", []).append(tool_call(item.call_id, item.name, item.arguments))
     elif isinstance(item, _MessageItem):
-        turn["content"] += item.content
+        turn |= followed_by(turn, item.content)
     elif item.content or item.summary:
         turn["reasoning_content"] = item.content or item.summary
 

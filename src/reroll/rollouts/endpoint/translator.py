@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 from reroll.conversation.calls.parser import ToolParser
@@ -12,6 +12,7 @@ from reroll.conversation.probes import MARKER, USER, call_id
 from reroll.conversation.quoting import Quoting
 from reroll.conversation.reasoning import split_reasoning
 from reroll.errors import BadRow, InputError
+from reroll.images.marks import followed_by, images_in
 from reroll.records import Completion, Message
 from reroll.rollouts.endpoint.calls import ChatRequest, Refusal
 from reroll.rollouts.endpoint.history import ServedTurn
@@ -28,7 +29,7 @@ class Translator:
         self._quoting = Quoting(encoder.tokenizer)
         self._observations = Observations(encoder, longest_prompt)
         self._parser: ToolParser | None = None  # It is made for the first request that has tools.
-        self._encode_opening = lru_cache(_KEPT_OPENINGS)(self._encode_json)
+        self._openings: dict[str, list[int]] = {}  # by the request's JSON, with the latest last
 
     def context(self, request: ChatRequest, parent: ServedTurn | None) -> list[int]:
         """Return the prompt tokens for a request, or raise a `Refusal` if it is too long or cannot be rendered.
@@ -36,13 +37,13 @@ class Translator:
         If the request continues the earlier turn `parent`, that turn's exact tokens are kept, and only the new
         messages are tokenised.
         """
-        as_json = json.dumps([request.messages, request.template_kwargs], ensure_ascii=False)
+        as_json = json.dumps([request.messages, request.template_kwargs], ensure_ascii=False, default=repr)
         # A request with this many characters cannot fit, so it is refused without the cost of tokenising it.
         if len(as_json) > self._longest_prompt * MOST_CHARACTERS_A_TOKEN:
             raise _too_long()
         self._check_tools(request)
         try:
-            ids = self._continued(request, parent) if parent else self._encode_opening(as_json)
+            ids = self._continued(request, parent) if parent else self._opening(request, as_json)
         except (BadRow, InputError) as problem:
             raise Refusal(f"The model cannot read this conversation: {problem}.") from None
         if len(ids) > self._longest_prompt:
@@ -93,19 +94,31 @@ class Translator:
         last_token = tokens[-1]
         return tokens + self._observations.ids(added, last_token, request.template_kwargs)
 
-    def _encode_json(self, as_json: str) -> list[int]:
-        """Render a whole conversation by the chat template, and return its tokens.
+    def _opening(self, request: ChatRequest, as_json: str) -> list[int]:
+        """Return the tokens of a request that continues no turn. Those of the latest such requests are kept."""
+        ids = self._openings.pop(as_json, None) or self._encode_whole(request)
+        self._openings[as_json] = ids
+        if len(self._openings) > _KEPT_OPENINGS:
+            del self._openings[next(iter(self._openings))]
+        return ids
 
-        `as_json` is the pair of its messages and its template's arguments, as text so that it can be a cache's key.
-        """
+    def _encode_whole(self, request: ChatRequest) -> list[int]:
+        """Render a whole conversation by the chat template, and return its tokens."""
         # Special tokens that a message spells are hidden from the template, and encoded as plain text below.
-        messages, template_kwargs = self._quoting.hide(json.loads(as_json))
+        quoting = self._quoting
+        template_kwargs = quoting.hide(request.template_kwargs)
+        messages = [
+            quoting.hide(message) | {"content": quoting.hidden_content(message)}
+            for message in request.messages
+        ]
         messages = _with_calls_numbered(messages)
         messages = _with_one_system_message(messages)
         messages = messages[:1] + self._with_late_system_messages_fitted(messages[1:])
         chat: Any = self._encoder.conversation(messages)
         text = self._encoder.template.prompt(chat, template_kwargs)
-        return self._encoder.with_one_bos(self._quoting.encode(text))
+        images = images_in(chat)
+        ids = quoting.encode(self._encoder.images.expanded(text, images))
+        return self._encoder.with_one_bos(self._encoder.images.with_images(ids, images))
 
     def _with_late_system_messages_fitted(self, messages: list[Message]) -> list[Message]:
         """Turn system messages into user messages, if the template takes one only at the start of a chat.
@@ -147,7 +160,7 @@ def _too_long() -> Refusal:
 
 def _followed_by(message: Message, other: Message) -> Message:
     """Return a message with another's text added as a paragraph."""
-    return message | {"content": f"{message['content']}\n\n{other['content']}"}
+    return followed_by(message, other, "\n\n")
 
 
 def _with_one_system_message(messages: list[Message]) -> list[Message]:

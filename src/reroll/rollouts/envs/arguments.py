@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
-from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from reroll.data.rows import columns
+from reroll.images.values import copy_for_user
 from reroll.usercode import event_loop
 from reroll.usercode.signatures import parameters_of
 
@@ -21,7 +21,7 @@ def arguments_from_row(names: Iterable[str], row: dict[str, Any], seed: int) -> 
     for name in names:
         column = columns.find(row, name)
         if column is not None:
-            arguments[name] = deepcopy(row[column])
+            arguments[name] = copy_for_user(row[column])
         if name == "seed" and arguments.get(name) is None:
             arguments[name] = seed
     return arguments
@@ -49,7 +49,7 @@ def reset_with_row(instance: Any, row: dict[str, Any], seed: int) -> Any:
         # It hands its keywords on to a game, which would refuse a column that it does not know.
         arguments = arguments_from_row(["seed"], row, seed)
     elif parameters.var_keyword:
-        arguments = deepcopy(row)
+        arguments = copy_for_user(row)
     arguments |= arguments_from_row(parameters.named, row, seed)
     return event_loop.resolved(instance.reset(**arguments))
 
@@ -65,7 +65,7 @@ def _extras(row: dict[str, Any], bound: Mapping[str, Any], max_turns: int | None
     That is the lower of the run's limit and the row's. Many environments give a reward only on what they take to be
     the last turn, so they must know when the run will stop them.
     """
-    extras = deepcopy(row) | dict(bound)
+    extras = copy_for_user(row) | dict(bound)
     if max_turns is not None:
         row_limit = extras.get("max_turns")
         if row_limit is None and isinstance(extras.get("extra_info"), Mapping):

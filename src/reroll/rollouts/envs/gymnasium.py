@@ -1,4 +1,4 @@
-"""An environment in Gymnasium's form, whose observations and actions are text, as in GEM."""
+"""An environment in Gymnasium's form, whose actions are text, and whose observations are text or images."""
 
 from collections.abc import Callable, Mapping
 from numbers import Number
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from reroll.errors import excerpt
+from reroll.images.values import is_picture
 from reroll.records import Message
 from reroll.rollouts.envs.base import Env, Step, as_reward, has_methods
 from reroll.rollouts.envs.step_tool import step_is_a_tool
@@ -58,8 +59,9 @@ def _as_shown(observation: Any, info: Any) -> list[Message]:
     GEM keeps a game's board in `info["suffix"]`, so that and `info["prefix"]` stand around a text. The rest of `info`
     may hold the answer, and is never shown.
     """
-    if isinstance(observation, Number | np.ndarray | tuple):
-        raise TypeError(f"its observation is {excerpt(observation)}, and not text")
+    items = observation if isinstance(observation, tuple) else [observation]
+    if isinstance(observation, Number | np.ndarray | tuple) and not any(map(is_picture, items)):
+        raise TypeError(f"its observation is {excerpt(observation)}, and not text or an image")
     if not isinstance(observation, str) or not isinstance(info, Mapping):
         return as_observation(observation)
     parts = [info.get("prefix"), observation, info.get("suffix")]

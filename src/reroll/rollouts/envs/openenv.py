@@ -11,8 +11,8 @@ from reroll.rollouts.envs.base import Env, Step, as_reward
 from reroll.rollouts.envs.openenv_server import Session
 from reroll.rollouts.tools.described import DescribedTool, ServerError
 from reroll.rollouts.tools.functions import Tool
-from reroll.rollouts.tools.mcp import result_as_text
-from reroll.rollouts.tools.outputs import as_observation, with_opening
+from reroll.rollouts.tools.mcp import read_result
+from reroll.rollouts.tools.outputs import ServerReply, as_observation, with_opening
 
 _ACTION_TOOL = "step"
 _AFTER_THE_END = "The episode is over."
@@ -73,8 +73,8 @@ class OpenEnv(Env):
         observation = self._send(action)
         return _AFTER_THE_END if observation is None else _as_text(observation)
 
-    def _call_mcp_tool(self, name: str, arguments: dict[str, Any]) -> str:
-        """Call one of the server's MCP tools, and return its result as text. An error in the result is raised."""
+    def _call_mcp_tool(self, name: str, arguments: dict[str, Any]) -> str | ServerReply:
+        """Call one of the server's MCP tools, and return its result. An error in the result is raised."""
         observation = self._send({"type": "call_tool", "tool_name": name, "arguments": arguments})
         if observation is None:
             return _AFTER_THE_END
@@ -82,7 +82,7 @@ class OpenEnv(Env):
             raise ServerError(observation["error"]["message"])
         if "result" not in observation:  # The environment has answered with an observation of its own.
             return _as_text(observation)
-        return result_as_text(observation["result"])
+        return read_result(observation["result"])
 
     def _send(self, action: dict[str, Any]) -> dict[str, Any] | None:
         """Take a step, keep its reward, and return its observation.

@@ -1,10 +1,10 @@
 """An environment in skyrl-gym's protocol: `init` takes the prompt, and `step` answers the text of each turn."""
 
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Any
 
 from reroll.errors import excerpt
+from reroll.images.values import copy_for_user
 from reroll.records import Message
 from reroll.rollouts.envs.base import Env, Step, as_reward, has_methods
 from reroll.rollouts.tools.outputs import as_messages
@@ -21,7 +21,7 @@ class SkyrlEnv(Env):
 
     def reset(self, prompt: list[Message]) -> list[Message]:
         """Give `init` a copy of the prompt, and return the messages that it makes of it."""
-        messages, _ = event_loop.resolved(self.instance.init(deepcopy(prompt)))
+        messages, _ = event_loop.resolved(self.instance.init(copy_for_user(prompt)))
         return as_messages(messages)
 
     def step(self, text: str) -> Step:

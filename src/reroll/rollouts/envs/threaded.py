@@ -76,9 +76,9 @@ class ThreadedEnv:
     def step_from_replies(self, replies: list[Message]) -> Step:
         return self._environment.env.step_from_replies(replies)
 
-    async def call_tool(self, name: str, arguments: dict[str, Any]) -> str:
-        """Call a tool with the model's arguments, and return its reply as text."""
-        return await self._loop.call(self, partial(call_tool, self.tools[name], arguments))
+    async def call_tool(self, name: str, arguments: dict[str, Any], sees_images: bool) -> Message:
+        """Call a tool with the model's arguments, and return its reply's `content` and any `images`."""
+        return await self._loop.call(self, partial(call_tool, self.tools[name], arguments, sees_images))
 
     async def final_reward(self) -> float | None:
         return await self._loop.call(self, self._environment.env.final_reward)

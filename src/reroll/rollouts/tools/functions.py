@@ -17,9 +17,10 @@ from pydantic.fields import FieldInfo
 
 from reroll.errors import InputError, first_line
 from reroll.models.interop import describes_any_class_as_object, tool_schema
+from reroll.records import Message
 from reroll.rollouts.tools.described import MOST_PROBLEMS, BadArguments, DescribedTool
 from reroll.rollouts.tools.hints import Hint, hint_of
-from reroll.rollouts.tools.outputs import as_text
+from reroll.rollouts.tools.outputs import as_reply
 from reroll.rollouts.tools.partials import bound_keywords, problems_with_bound, without_partials
 from reroll.usercode import event_loop
 from reroll.usercode.signatures import function_name
@@ -44,10 +45,10 @@ def describe_tools(tools: Mapping[str, Tool]) -> list[dict[str, Any]]:
     ]
 
 
-def call_tool(tool: Tool, arguments: Mapping[str, Any]) -> str:
-    """Run a tool on a copy of the model's arguments, and return its reply as text."""
+def call_tool(tool: Tool, arguments: Mapping[str, Any], sees_images: bool = False) -> Message:
+    """Run a tool on a copy of the model's arguments, and return its reply's `content` and any `images`."""
     result = tool(arguments) if isinstance(tool, DescribedTool) else _call_function(tool, arguments)
-    return as_text(event_loop.resolved(result))
+    return as_reply(event_loop.resolved(result), sees_images)
 
 
 def _describe_function(name: str, tool: Tool) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from anyio.from_thread import start_blocking_portal
 
 from reroll.errors import InputError, first_line
 from reroll.rollouts.tools.described import DescribedTool, ServerError, ServerLost
+from reroll.rollouts.tools.outputs import ServerReply
 from reroll.terminal import log
 from reroll.urls import check_server_url
 
@@ -88,8 +89,8 @@ class McpServer:
             for tool in listed
         ]
 
-    def _call(self, name: str, arguments: dict[str, Any]) -> str:
-        """Call a tool on the server, and return the text of its result."""
+    def _call(self, name: str, arguments: dict[str, Any]) -> str | ServerReply:
+        """Call a tool on the server, and return its result."""
         from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 
         try:
@@ -98,7 +99,7 @@ class McpServer:
             raise ServerLost(
                 f"{self._name} does not answer: {first_line(error)}.{self._quote_of_stderr()}"
             ) from None
-        return result_as_text(result.model_dump(mode="json"))
+        return read_result(result.model_dump(mode="json"))
 
     def _quote_of_stderr(self) -> str:
         """Return a sentence that quotes the last line of a command's standard error, or "" if it wrote none."""
@@ -106,6 +107,25 @@ class McpServer:
         tail = os.pread(self._log.fileno(), _QUOTED_LOG_BYTES, max(0, size - _QUOTED_LOG_BYTES))
         lines = tail.decode(errors="replace").strip().splitlines()
         return f" Its last line was {lines[-1].strip()!r}." if lines else ""
+
+
+def read_result(result: Any) -> str | ServerReply:
+    """Return the text of an MCP tool's result, which is given as JSON, with its images if it has any."""
+    text = result_as_text(result)
+    blocks = result.get("content") if isinstance(result, Mapping) else None
+    if not isinstance(blocks, list) or not any(map(_is_image_block, blocks)):
+        return text
+    parts: list[str | dict[str, Any]] = []
+    for block in blocks:
+        if _is_image_block(block):
+            parts.append({"type": "image", "url": f"data:;base64,{block['data']}"})
+        else:
+            parts.append(_block_as_text(block) + "\n")
+    return ServerReply(text, parts)
+
+
+def _is_image_block(block: Mapping[str, Any]) -> bool:
+    return block.get("type") == "image" and bool(block.get("data"))
 
 
 def result_as_text(result: Any) -> str:

@@ -1,9 +1,56 @@
-"""What tools and environments return, as text and messages for the model."""
+"""What tools and environments return, as text, images and messages for the model."""
 
+import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from reroll.images.image import Image
+from reroll.images.marks import MARK, content_of, followed_by, pieces_of
+from reroll.images.values import as_image, is_image_part, is_picture, unwrapped
 from reroll.records import Message
+
+_KEYS_OF_AN_IMAGE_PART = {"type", "image", "image_url", "url", "path", "detail"}
+
+
+class ServerReply(NamedTuple):
+    """A result from an MCP server that has images."""
+
+    text: str  # for a model that cannot see them, in which each is only named
+    parts: list[str | dict[str, Any]]
+
+
+def as_reply(value: Any, sees_images: bool) -> Message:
+    """Return the `content`, and any `images`, of a tool's reply. To a model without a tower, a path stays a path."""
+    if isinstance(value, ServerReply):
+        value = value.parts if sees_images else value.text
+    if isinstance(value, os.PathLike) and not sees_images:
+        value = str(value)
+    return as_content(value)
+
+
+def as_content(value: Any) -> Message:
+    """Return a message's `content`, and its `images` if the value is a picture or a list that has some."""
+    if isinstance(value, Iterator):
+        value = list(value)
+    items = value if isinstance(value, list | tuple) else [value]
+    if not any(map(_is_image, items)):
+        return {"content": as_text(value)}
+    return content_of(map(_as_piece, items))
+
+
+def _is_image(item: Any) -> bool:
+    """Whether an item is a picture, or a part of a message that holds one."""
+    if is_image_part(item):
+        # A record such as a search result may have the type `image` too, and other fields.
+        filled = {key for key, value in item.items() if value is not None}
+        return filled <= _KEYS_OF_AN_IMAGE_PART and unwrapped(item) is not None
+    return is_picture(item)
+
+
+def _as_piece(item: Any) -> str | Image:
+    if _is_image(item):
+        return as_image(item)
+    return str(item["text"]) if _is_text_part(item) else str(item)
 
 
 def as_text(value: Any) -> str:
@@ -24,9 +71,20 @@ def as_messages(value: Any) -> list[Message]:
     messages = []
     for message in value:
         content = message.get("content") if message.get("tool_calls") else message["content"]
-        text = "" if content is None else as_text(content)
-        messages.append({**message, "role": message["role"], "content": text})
+        fields = {key: item for key, item in message.items() if key != "images"}
+        fields |= {"role": message["role"], **as_content("" if content is None else content)}
+        messages.append(_with_listed_images(fields, message.get("images") or []))
     return messages
+
+
+def _with_listed_images(message: Message, listed: Any) -> Message:
+    """Add the pictures that a message lists beside its text: at its marks if it has one for each, or else first."""
+    images = [as_image(item) for item in listed]
+    if not images:
+        return message
+    if "images" not in message and message["content"].count(MARK) == len(images):
+        return message | {"images": images}
+    return message | followed_by(content_of(images), message)
 
 
 def as_observation(value: Any) -> list[Message]:
@@ -34,7 +92,8 @@ def as_observation(value: Any) -> list[Message]:
     listed = value if isinstance(value, list) else [value]
     if listed and all(map(_is_message, listed)):
         return as_messages(listed)
-    return as_messages([{"role": "user", "content": value or None}])
+    is_shown = is_picture(value) or value
+    return as_messages([{"role": "user", "content": value if is_shown else None}])
 
 
 def is_observation_with_info(value: Any) -> bool:
@@ -58,9 +117,7 @@ def with_opening(prompt: list[Message], observation: Any) -> list[Message]:
     if all(map(_is_message, listed)):
         return _followed_by(prompt, as_messages(listed))
 
-    last = prompt[-1]
-    longer_last = last | {"content": last["content"] + as_text(observation)}
-    return [*prompt[:-1], longer_last]
+    return [*prompt[:-1], followed_by(prompt[-1], as_content(observation))]
 
 
 def _followed_by(prompt: list[Message], opening: list[Message]) -> list[Message]:
@@ -93,13 +150,17 @@ def _is_message(item: Any) -> bool:
 
 def _repeats(opening: list[Message], prompt: list[Message]) -> bool:
     """Whether an environment's opening messages already include every message of the prompt."""
-    turns = [(message["role"], message["content"]) for message in opening]
-    return all((message["role"], message["content"]) in turns for message in prompt)
+
+    def said(message: Message) -> tuple[Any, ...]:
+        return message["role"], message["content"], message.get("images")
+
+    turns = [said(message) for message in opening]
+    return all(said(message) in turns for message in prompt)
 
 
 def _joined(first: list[Message], second: list[Message]) -> list[Message]:
     """Return one chat after another. Where two messages of one role would meet, they become one."""
     if not first or not second or first[-1]["role"] != second[0]["role"]:
         return first + second
-    merged = first[-1] | second[0] | {"content": f"{first[-1]['content']}\n\n{second[0]['content']}"}
+    merged = first[-1] | second[0] | content_of([*pieces_of(first[-1]), "\n\n", *pieces_of(second[0])])
     return [*first[:-1], merged, *second[1:]]

@@ -22,6 +22,7 @@ class DecodeBatch(NamedTuple):
 
     tokens: Tensor  # [rows]: each row's last token
     positions: Tensor  # [rows]: where that token stands in its row
+    shifts: Tensor  # [rows]: what the row's images add to that, for the rotary embedding
     table: Tensor  # [rows, pages]: each row's pages of the cache
     slots: Tensor  # [rows]: each row's slot of recurrent state, or 0 once it has halted
     room: Tensor  # [rows]: how many tokens each row may draw in its turn, from the first step on
@@ -32,13 +33,21 @@ class DecodeBatch(NamedTuple):
 
     @classmethod
     def of(
-        cls, tokens: Tensor, positions: Tensor, table: Tensor, slots: Tensor, room: Tensor, uniforms: Tensor
+        cls,
+        tokens: Tensor,
+        positions: Tensor,
+        table: Tensor,
+        slots: Tensor,
+        room: Tensor,
+        uniforms: Tensor,
+        shifts: Tensor | None = None,
     ) -> "DecodeBatch":
         """Make a batch at its first step, with empty outputs for as many steps as `uniforms` has."""
         rows, steps, _ = uniforms.shape
         return cls(
             tokens=tokens,
             positions=positions,
+            shifts=torch.zeros_like(positions) if shifts is None else shifts,
             table=table,
             slots=slots,
             room=room,
@@ -53,6 +62,7 @@ class DecodeBatch(NamedTuple):
         return DecodeBatch(
             tokens=self.tokens[:rows],
             positions=self.positions[:rows],
+            shifts=self.shifts[:rows],
             table=self.table[:rows],
             slots=self.slots[:rows],
             room=self.room[:rows],
@@ -117,6 +127,7 @@ class DecodeGraphs:
         live = self._static.first(rows)
         live.tokens[:] = batch.tokens
         live.positions[:] = batch.positions
+        live.shifts[:] = batch.shifts
         live.table[:, :pages] = batch.table
         live.slots[:] = batch.slots
         live.room[:] = batch.room
@@ -146,7 +157,7 @@ class DecodeGraphs:
     def _clear(self, size: int) -> None:
         """Turn the first `size` rows of the static batch into padding rows, and go back to its first step."""
         batch = self._static.first(size)
-        for tensor in (batch.tokens, batch.positions, batch.table, batch.slots, batch.step):
+        for tensor in (batch.tokens, batch.positions, batch.shifts, batch.table, batch.slots, batch.step):
             tensor.zero_()
 
 

@@ -6,6 +6,7 @@ rows to share a prompt, a *reader* runs that prompt but for its last token, and 
 
 from collections.abc import Hashable, Sequence
 
+from reroll.images.tokens import has_images
 from reroll.sampling.engine.prefix_cache import CacheCopy, Match, Tokens
 from reroll.sampling.engine.scheduler import Admission, TurnScheduler
 from reroll.sampling.engine.state_slots import StateSlots
@@ -28,7 +29,9 @@ class HybridTurnScheduler(TurnScheduler):
         known_tokens = self._match(rows[0]).length
         # An agent's episodes send their first requests one by one, so a prompt that is all new counts as shared.
         is_shared = len(rows) > 1 or not known_tokens
-        if is_shared and known_tokens < len(beginning) and tuple(beginning) not in self._readers:
+        needs_reader = is_shared and known_tokens < len(beginning) and tuple(beginning) not in self._readers
+        would_cut_image = has_images(rows[0].prompt.ids[-1:])
+        if needs_reader and not would_cut_image:
             (reader,) = new_rows(Request(beginning, count=1, seed=0), max_new_tokens=1)
             self._readers[tuple(beginning)] = reader
             super().add([reader])

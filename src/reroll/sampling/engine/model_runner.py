@@ -23,6 +23,7 @@ from reroll.kernels.tensors import to_device
 from reroll.models.forward.decode_weights import DecodeWeights
 from reroll.models.forward.layers import run_backbone
 from reroll.models.forward.runtime import Runtime
+from reroll.models.vision.packed import PackedImages
 from reroll.sampling.engine.batches import (
     pack_rows,
     page_table,
@@ -65,7 +66,7 @@ class ModelRunner:
         self.is_greedy = False  # While this is set, the likeliest token is taken in place of a draw.
         self.cache = KVCache(findings.paged_cache, runtime.device, runtime.compute_dtype)
         self.states = RowStates(runtime, findings.states) if findings.states else None
-        self.weights = DecodeWeights(runtime.module, runtime.compute_dtype)
+        self.weights = DecodeWeights(runtime)
         self._prefill_tokens = prefill_tokens
         self._context = findings.context or _CONTEXT_WHERE_UNSTATED
         self._upload = partial(to_device, device=runtime.device)
@@ -117,8 +118,9 @@ class ModelRunner:
             return self._draw_one(rows, torch.cat(last_states))
 
     def extend(self, rows: Sequence[DecodeRow]) -> Draws:
-        """Run the tokens of each row that are not in the cache yet as decode rows, and draw one token for each row."""
+        """Run the text of each row that is not in the cache yet as decode rows, and draw one token for each row."""
         unread = unread_tokens(rows)
+        shifts = np.array([row.position_shift for row in rows])[unread.rows]
         table = page_table(rows)
         with self._inference():
             states = []
@@ -130,7 +132,7 @@ class ModelRunner:
                 part_table = table[unread.rows[part], :seen_pages]
                 attentions = self._over_cache(positions, part_table)
                 kernels = self._with_resumed_states(attentions, rows, unread.rows[part])
-                states.append(self._run(unread.ids[part], positions, kernels))
+                states.append(self._run(unread.ids[part], positions + shifts[part], kernels))
             last_states = torch.cat(states)[self._upload(unread.last_places)]
             return self._draw_one(rows, last_states)
 
@@ -163,6 +165,7 @@ class ModelRunner:
                 slots=self._upload([row.slot for row in rows]),
                 room=self._upload([row.turn_room for row in rows]),
                 uniforms=self._uniforms(rows, steps),
+                shifts=self._upload([row.position_shift for row in rows]),
             )
             if self._graphs:
                 after_step = self._redraw_greedily if self.is_greedy else None
@@ -184,6 +187,8 @@ class ModelRunner:
         attentions = self.runtime.kernels.paged_attention(self.cache, batch.table, batch.positions)
         kernels = self.states.for_decode_step(attentions, batch) if self.states else attentions
         positions = batch.positions.clamp(max=self._context - 1)  # Surplus steps may pass the end.
+        if self.runtime.tower:
+            positions = positions + batch.shifts
         hidden = run_backbone(self.runtime.module, batch.tokens, positions, kernels, compiled)
 
         uniforms = batch.uniforms.index_select(1, batch.step)[:, 0]
@@ -277,10 +282,11 @@ class ModelRunner:
         positions = positions_of(packed.spans)
         slots = self._slots(rows, positions[packed.stored], packed.stored_counts)
 
-        attentions = self.runtime.kernels.packed_attention(packed.spans, self.runtime.device)
+        images = PackedImages.of(self.runtime.tower, packed.ids, packed.spans, self.runtime.device)
+        attentions = self._packed_attention(packed.spans, images)
         storing = self._storing(attentions, slots, places=self._upload(packed.stored))
         kernels = self.states.for_prefill(storing, packed.spans, rows) if self.states else storing
-        hidden = self._run(packed.ids, positions, kernels)
+        hidden = self._run(packed.ids, positions, kernels, images)
         return hidden[self._upload(packed.last_places)]
 
     def _prefill_rest(self, rows: list[DecodeRow]) -> Tensor:
@@ -296,14 +302,22 @@ class ModelRunner:
 
         # Only the unread tokens go through the layers. `places` says where they lie among all the packed tokens.
         unread = unread_tokens(rows)
-        places = self._upload(starts[unread.rows] + unread.positions)
-        attentions = self.runtime.kernels.packed_attention(spans, self.runtime.device)
+        unread_places = starts[unread.rows] + unread.positions
+        places = self._upload(unread_places)
+        ids = [token for row in rows for token in row.tokens(0, len(row))] if self.runtime.tower else []
+        images = PackedImages.of(self.runtime.tower, ids, spans, self.runtime.device, read=unread_places)
+        attentions = self._packed_attention(spans, images)
         over_whole_rows = self._over_whole_rows(attentions, (pages, offsets), places)
         storing = self._storing(over_whole_rows, slots=(pages[places], offsets[places]))
 
         kernels = self._with_resumed_states(storing, rows, unread.rows)
-        hidden = self._run(unread.ids, unread.positions, kernels)
+        hidden = self._run(unread.ids, unread.positions, kernels, images)
         return hidden[self._upload(unread.last_places)]
+
+    def _packed_attention(self, spans: list[Spans], images: PackedImages | None) -> Iterable[Attention]:
+        """Plan each layer's attention over whole rows that are laid end to end."""
+        attentions = self.runtime.kernels.packed_attention(spans, self.runtime.device)
+        return images.attending(attentions) if images else attentions
 
     def _slots(
         self, rows: list[DecodeRow], positions: np.ndarray, counts: list[int]
@@ -354,9 +368,17 @@ class ModelRunner:
         indices, counts = np.unique(row_of_token, return_counts=True)
         return self.states.for_rest(attentions, counts.tolist(), [rows[index] for index in indices])
 
-    def _run(self, ids: list[int], positions: np.ndarray, kernels: Iterable[LayerKernel]) -> Tensor:
+    def _run(
+        self,
+        ids: list[int],
+        positions: np.ndarray,
+        kernels: Iterable[LayerKernel],
+        images: PackedImages | None = None,
+    ) -> Tensor:
         """Run tokens through the model's layers, and return their hidden states."""
-        return run_backbone(self.runtime.module, self._upload(ids), self._upload(positions), kernels)
+        return run_backbone(
+            self.runtime.module, self._upload(ids), self._upload(positions), kernels, images=images
+        )
 
     def _storing(
         self,

@@ -43,7 +43,7 @@ class PaddedDecoder:
         self._distribution = distribution
         self._criteria = criteria
         self._plan = plan
-        self._weights = DecodeWeights(runtime.module, runtime.compute_dtype)
+        self._weights = DecodeWeights(runtime)
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request]) -> list[list[DecodeRow]]:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
 
+from reroll.images.tokens import has_images
 from reroll.kernels import pytorch
 from reroll.kernels.kv_cache import PAGE_SIZE, pages_for
 from reroll.models.memory.footprint import cache_budget, logit_bytes
+from reroll.models.vision.packed import position_shift
 from reroll.sampling.engine.graphs import MAX_ROWS
 from reroll.sampling.engine.hybrid_scheduler import HybridTurnScheduler
 from reroll.sampling.engine.model_runner import Draws, ModelRunner, Room
@@ -139,7 +141,10 @@ class PagedDecoder:
             self._runner.copy_states(admission.state_copies)
 
         rows_by_pass: dict[Pass, list[DecodeRow]] = {}
+        tower = self._runner.runtime.tower
         for row in admission.rows:
+            if tower:
+                row.position_shift = position_shift(tower, row.tokens(0, len(row)))
             rows_by_pass.setdefault(self._cheapest_pass(row), []).append(row)
         stopped = []
         for run_pass, rows in rows_by_pass.items():
@@ -152,7 +157,7 @@ class PagedDecoder:
         if not row.cached:
             return self._runner.prefill
         unread_share = (len(row) - row.cached) / len(row)
-        if unread_share < _MOST_EXTENDED_SHARE:
+        if unread_share < _MOST_EXTENDED_SHARE and not has_images(row.tokens(row.cached, len(row))):
             return self._runner.extend
         return self._runner.prefill_rest
 

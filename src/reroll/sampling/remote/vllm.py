@@ -3,13 +3,14 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from reroll.errors import InputError, RerollError, first_line
+from reroll.images.tokens import has_images
 from reroll.models.loading.source import ModelSource
 from reroll.records import Prompt
 from reroll.sampling.interface import Groups, Request, SamplingParams
@@ -65,6 +66,7 @@ class VllmClient:
 
     def connect(self, source: ModelSource, params: SamplingParams, prompts: Sequence[Prompt]) -> None:
         """Learn the name of the server's model, and refuse a server that could not sample for this run."""
+        _refuse_images(prompt.ids for prompt in prompts)
         card = self._base_model_card()
         self._model_name = card["id"]
 
@@ -100,6 +102,7 @@ class VllmClient:
 
         Each request is a call with its own seed, since a prompt that is twice in one call gets one group twice.
         """
+        _refuse_images(request.prompt for request in requests)
         criteria = StopCriteria(source.tokenizer, source.stop_ids, params)
         threads = ThreadPoolExecutor(min(_REQUESTS_AT_ONCE, len(requests)))
         try:
@@ -194,6 +197,14 @@ class VllmClient:
             raise Unavailable(first_line(error)) from None
         except (AttributeError, KeyError, TypeError, ValueError, StopIteration) as error:
             raise Unavailable(f"a reply that is not vLLM's: {first_line(error)}") from None
+
+
+def _refuse_images(prompts: Iterable[list[int]]) -> None:
+    """Refuse prompts that have images. A server is sent only token ids, and would sample blind."""
+    if any(map(has_images, prompts)):
+        raise InputError(
+            "sampler: a server cannot be sent images. Remove the option, to sample in this process."
+        )
 
 
 def _is_untied(served_folder: str) -> bool:

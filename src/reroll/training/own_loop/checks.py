@@ -13,7 +13,7 @@ from reroll.records import Episode, Group, Sequence
 from reroll.rewards.verifiers.builtin import load_data
 
 
-def read_prompts(prompts: Iterable[Any]) -> Data:
+def read_prompts(prompts: Iterable[Any], sees_images: bool) -> Data:
     """Read texts, chats or rows as `train` reads its data. Dropping one is an error, since each gets a group."""
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         raise InputError(f"prompts: {excerpt(prompts)} is not a list of prompts. Put a single one in a list.")
@@ -21,7 +21,7 @@ def read_prompts(prompts: Iterable[Any]) -> Data:
     are_messages = all(row.keys() == {"role", "content"} for row in rows)
     if rows and are_messages:
         raise InputError("prompts: these are the messages of one chat. Put the chat in a list.")
-    data = load_data(rows, DataConfig(), "prompt", "prompts")
+    data = load_data(rows, DataConfig(sees_images=lambda: sees_images), "prompt", "prompts")
     if len(data.examples) < len(rows):
         raise InputError(
             f"prompts: some cannot be sampled from, since {', '.join(data.dropped)}. Leave those out."
@@ -35,10 +35,11 @@ def check_prompts_fit(data: Data, setup: ModelSetup) -> None:
     This holds under `overlong="drop"` too: the caller pairs prompts with groups by position, so none may go missing.
     """
     limit = setup.max_prompt_tokens
-    if limit is None or setup.config.overlong == "truncate":
+    if limit is None or (setup.config.overlong == "truncate" and not data.has_images):
         return
     for example, ids in zip(data.examples, setup.encoder.prompts(data.examples), strict=True):
-        if len(ids) > limit:
+        may_be_cut = setup.config.overlong == "truncate" and not example.images
+        if len(ids) > limit and not may_be_cut:
             raise InputError(
                 f"{example.where}: the prompt has {len(ids):,} tokens, and at most {limit:,} fit. `sample` returns a "
                 'group for each prompt, so it drops none. Leave this one out, load with overlong="truncate", or make '

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from reroll.algorithms.batch import TOKEN_FIELDS, Batch, indices
 from reroll.records import Position, TokenGroup, Turn
+from reroll.training.rl.stored_images import store_images, with_stored_images
 
 
 @dataclass(eq=False)
@@ -57,18 +58,20 @@ class Round:
             "shown_groups": self.shown_groups,
             "lag": self.lag,
         }
+        images, image_tensors = store_images(batch.token_groups, prefix)
         state = {
             "run_fraction": self.run_fraction,
             "metrics": {},  # Older checkpoints kept some metrics here. All are now under `rollouts`.
             "updates": self.updates,
-            "rollouts": rollouts,
+            "rollouts": rollouts | images,
         }
         tensors = {
             f"{prefix}/advantages": batch.advantages,
             f"{prefix}/reference_logp": batch.reference_logp,
             f"{prefix}/behavior_logp": batch.behavior_logp,
         }
-        return state, {name: values.clone() for name, values in tensors.items() if values is not None}
+        copies = {name: values.clone() for name, values in tensors.items() if values is not None}
+        return state, copies | image_tensors
 
     @classmethod
     def from_state_dict(
@@ -76,8 +79,9 @@ class Round:
     ) -> "Round":
         """Rebuild a batch of rollouts from the JSON and the tensors that `state_dict` gave to a checkpoint."""
         stored = state["rollouts"]
+        token_groups = [TokenGroup(*group) for group in stored["groups"]]
         batch = Batch(
-            token_groups=[TokenGroup(*group) for group in stored["groups"]],
+            token_groups=with_stored_images(token_groups, stored, tensors, prefix),
             episode_of_sequence=indices(stored["episode_of_sequence"]),
             group_of_episode=indices(stored["group_of_episode"]),
             place_of_episode=indices(stored["place_of_episode"]),

@@ -16,10 +16,11 @@ from reroll.distributed import ranks
 from reroll.models.devices import seed_everything
 from reroll.models.language_model import StartingWeights
 from reroll.options.training import TrainOptions
+from reroll.records import Group
 from reroll.rewards.base import RunState
 from reroll.rollouts.scoring import require_scores
 from reroll.rollouts.source import RolloutSource
-from reroll.rollouts.summaries import group_record
+from reroll.rollouts.summaries import group_record, thumbnails
 from reroll.runs import storage
 from reroll.runs.progress import Progress
 from reroll.sampling.interface import Sampler
@@ -100,7 +101,7 @@ class RLTrainer(Trainer):
             lag=rollouts.lag,
             run_fraction=self.progress.fraction(to_last=True),
             metrics=metrics | {"sample_seconds": time.perf_counter() - started},
-            samples=[storage.json_ready(group_record(rollouts.groups[index])) for index in shown],
+            samples=[_sample(rollouts.groups[index]) for index in shown],
             shown_groups=shown,
         )
 
@@ -187,3 +188,8 @@ class RLTrainer(Trainer):
             reference.load_state_dict(tensors)
         self.schedule.load_state_dict(state, tensors)
         self.rollouts.load_state_dict(state["pending"])
+
+
+def _sample(group: Group) -> dict[str, Any]:
+    """Return a group's line of samples.jsonl."""
+    return storage.json_ready(group_record(group) | thumbnails(group))

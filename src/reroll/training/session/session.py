@@ -1,6 +1,5 @@
 """The life of a run around its training loop: it opens or resumes, evaluates, saves, and finishes or stops."""
 
-import json
 import os
 import time
 import uuid
@@ -9,7 +8,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from reroll.data.examples import Data
 from reroll.distributed import ranks
 from reroll.errors import AlarmStop, RerollError, StorageError, first_line
 from reroll.models.network import Network
@@ -21,7 +19,6 @@ from reroll.runs.alarms import Monitor
 from reroll.runs.display import Display
 from reroll.runs.folder import (
     ANSWERS,
-    HELD_OUT,
     NoWriter,
     Run,
     RunWriter,
@@ -30,6 +27,7 @@ from reroll.runs.folder import (
     snapshot_folder,
 )
 from reroll.runs.held_out.scores import read_evaluations
+from reroll.runs.kept_rows import write_kept_rows
 from reroll.runs.progress import Progress
 from reroll.runs.trackers import Trackers
 from reroll.terminal import log
@@ -197,7 +195,7 @@ class Session:
         with storage.writing(self._out):
             self._writer = RunWriter(self._out, info, replace)
             if held_out:
-                storage.write_atomically(self._out / HELD_OUT, _as_json_lines(held_out))
+                write_kept_rows(self._out, (example.columns for example in held_out.examples))
 
     def _start_watching(self, stack: ExitStack) -> None:
         """Start the trackers, the progress display and the signal handlers, which all end when `stack` closes."""
@@ -347,11 +345,3 @@ class Session:
             checkpoint=self._checkpoint_update,
             **values,
         )
-
-
-def _as_json_lines(data: Data) -> bytes:
-    """The data's rows as they were read, one JSON object a line. A value that JSON cannot hold becomes text."""
-    lines = []
-    for example in data.examples:
-        lines.append(json.dumps(example.columns, default=str, skipkeys=True) + "\n")
-    return "".join(lines).encode()

@@ -110,6 +110,8 @@ def settle_inputs(
     previous_info = start.previous.info if start.previous else None
     if previous_info:  # A resumed run loads its weights as the release that began it did.
         setup = replace(setup, source=replace(setup.source, rules=weight_rules_of(previous_info)))
+    all_data = [part for task in tasks.values() for part in task.tables.parts]
+    setup = setup.expecting_images(any(data.has_images for data in all_data))
     lora = resolve_lora(options, setup.source)
     setup = resolve_quantization(setup, lora.lora_rank, previous_info)
 

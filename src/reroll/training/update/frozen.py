@@ -15,6 +15,7 @@ from reroll.models.loading.trained import meta_model
 from reroll.models.memory.out_of_memory import MicroBatchSize
 from reroll.models.selfcheck.scoring import selfcheck_scoring
 from reroll.models.setup import ModelSetup
+from reroll.models.vision.processor import with_tiles_within
 from reroll.records import TokenGroup
 from reroll.runs.folder import is_replaced_by_run
 
@@ -40,6 +41,15 @@ class FrozenModel:
         source = open_source(spec, tokenizer, option, trust_remote_code=setup.config.device.trust_remote_code)
         source.require_causal(option)
         _check_vocabulary(source, policy, option)
+        if policy.expects_images and source.placeholder_id is None:
+            raise InputError(
+                f"{option}: the data has images, and {source.name} cannot see them. Name one that can."
+            )
+        if source.placeholder_id is not None and setup.config.max_pixels:
+            source = replace(
+                source, processor_files=with_tiles_within(source.processor_files, setup.config.max_pixels)
+            )
+        source = replace(source, expects_images=policy.expects_images)
         if Path(source.base).is_absolute() and is_replaced_by_run(Path(source.base), out):
             raise InputError(f"out: the run would replace the base of its {option}. Name another folder.")
         if source.context is not None and source.context < longest:
@@ -65,6 +75,10 @@ class FrozenModel:
 
     def log_probs(self, groups: list[TokenGroup], temperature: float) -> Tensor:
         """The log-prob of every trained token, in float64 on the CPU."""
+        if self.source.placeholder_id is None and any(group.has_images for group in groups):
+            raise InputError(
+                f"An episode has an image, and {self.source.name} cannot see it. Name a model that can."
+            )
         readable = [_within_vocabulary(group, self.source.vocab_size) for group in groups]
         token_count = sum(sum(group.lengths) for group in groups)
 
