@@ -49,7 +49,7 @@ def run_theirs(
         extra = {"reward_funcs": reward}
         if rank := workload.lora_rank:
             extra["peft_config"] = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-        _end_rows_at(
+        end_rows_at(
             [[n for group in update for n in group["lengths"]] for update in updates], tokenizer.eos_token_id
         )
         laps.watch(GenerationMixin, "generate", "sample")
@@ -70,7 +70,7 @@ def run_theirs(
     }
 
 
-def _end_rows_at(lengths_by_update: list[list[int]], eos: int) -> None:
+def end_rows_at(lengths_by_update: list[list[int]], eos: int) -> None:
     """Left to chance, a few dozen completions would differ in total length by far more than 5%."""
     waiting, generate = iter(lengths_by_update), GenerationMixin.generate
 

@@ -15,7 +15,7 @@ from reroll.errors import InputError
 from reroll.kernels.tensors import full_precision
 from reroll.models.adapters import lora
 from reroll.models.loading import heads
-from reroll.models.loading.messages import loading
+from reroll.models.loading.messages import loading, quietly
 from reroll.models.loading.source import ModelSource
 from reroll.models.weights import quantization, towers
 from reroll.runs.reading import read_whole
@@ -178,7 +178,8 @@ def _read(model_class: Any, source: ModelSource, **options: Any) -> tuple[Any, d
 def _clear_negative_pad(module: Any) -> None:
     """Replace a negative padding token by None. Some checkpoints write -1 to say that they have none."""
     for config in (module.config, module.config.get_text_config()):
-        pad_token_id = getattr(config, "pad_token_id", None)
+        with quietly():  # Some configs with a tower warn whenever this is read.
+            pad_token_id = getattr(config, "pad_token_id", None)
         if pad_token_id is not None and pad_token_id < 0:
             config.pad_token_id = None
 
