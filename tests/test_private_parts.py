@@ -15,6 +15,7 @@ BELOW_MODELS = {
     "distributed/ranks.py": {"_abort_process_group"},
     "kernels/triton/packed_attention.py": {"_dynamo"},
     "kernels/triton/paged_attention.py": {"_dynamo"},
+    "kernels/triton/state_step.py": {"_dynamo"},
 }
 # The code verifier works without torch, which compat.py imports.
 WITHOUT_TORCH = {"rewards/verifiers/code/runners/mounts.py": {"_base_executable"}}

@@ -140,7 +140,9 @@ def test_a_reply_cannot_spell_a_special_token_and_a_long_one_is_cut(monkeypatch)
 def test_each_token_of_eight_turns_runs_once(monkeypatch):
     counts, real = [], model_runner.run_backbone
     monkeypatch.setattr(
-        model_runner, "run_backbone", lambda *given: counts.append(len(given[1])) or real(*given)
+        model_runner,
+        "run_backbone",
+        lambda *given, **named: counts.append(len(given[1])) or real(*given, **named),
     )
     turns = [call("add", _ARGUMENTS)] * 7 + ["Done.<|im_end|>"]
     _, (seen,) = play(monkeypatch, turns, tools=[add], max_new_tokens=2000)

@@ -177,7 +177,7 @@ def test_bad_requests_get_errors_that_are_not_retried():
         "limit of 16 MiB": ("chat/completions", " " * (MAX_REQUEST_BYTES + 1)),
         "In messages:": ("chat/completions", '{"messages": []}'),
         "In messages.role": ("chat/completions", '{"messages": [{"role": "<|im_start|>", "content": "a"}]}'),
-        "only parts of text": ("chat/completions", json.dumps({"messages": [user(image)]})),
+        "is not a PNG": ("chat/completions", json.dumps({"messages": [user(image)]})),
         "In max_tokens": ("chat/completions", json.dumps({"messages": [user("a")], "max_tokens": 0})),
         "In tools.function": (
             "chat/completions",
