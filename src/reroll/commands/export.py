@@ -13,10 +13,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from reroll.commands import hub
+from reroll.commands.card_usage import sampling_of
 from reroll.commands.export_folder import check_folder, files_in, filling
 from reroll.commands.model_card import model_card
 from reroll.commands.snapshots import restore_base, snapshot
 from reroll.commands.starts import recorded_starts
+from reroll.conversation.settings import SETTINGS_FILE, ChatSettings
 from reroll.errors import InputError
 from reroll.models.adapters import lora
 from reroll.models.adapters.adapter_files import QUANTIZATION_FILE, write_quantized_from
@@ -25,6 +27,7 @@ from reroll.models.devices import PRECISIONS, Placement
 from reroll.models.language_model import LanguageModel
 from reroll.models.loading.source import ModelSource, open_source
 from reroll.models.saving.folders import save_converted, save_model
+from reroll.models.saving.originals import Originals
 from reroll.models.weights.quantization import precision_of_run
 from reroll.options.runs import ExportOptions
 from reroll.runs.advice import about_best
@@ -144,6 +147,7 @@ def _export_adapter(run: Run, update: int, saved: Path, out: Path, dtype: torch.
         tensors = {name: values.to(dtype) for name, values in load_file(saved / _ADAPTER_WEIGHTS).items()}
         save_file(tensors, folder / _ADAPTER_WEIGHTS, metadata={"format": "pt"})
         write_quantized_from(folder, quantized_from)
+        _record_sampling(run, folder)
 
 
 def _export_model(run: Run, update: int, saved: Path, out: Path, dtype: torch.dtype) -> None:
@@ -155,6 +159,15 @@ def _export_model(run: Run, update: int, saved: Path, out: Path, dtype: torch.dt
             save_model(_load_as_trained(source, run), folder, dtype)
         else:
             save_converted(source, folder, dtype)
+        Originals.of(source).restore(folder)
+        _record_sampling(run, folder)
+
+
+def _record_sampling(run: Run, folder: Path) -> None:
+    """Add the run's sampling settings to the export's chat settings, where `reroll chat` finds them."""
+    file = folder / SETTINGS_FILE
+    settings = ChatSettings.read(file) if file.exists() else ChatSettings()
+    replace(settings, sampling=sampling_of(run)).save(folder)
 
 
 def _load_as_trained(source: ModelSource, run: Run) -> LanguageModel | Classifier:

@@ -34,7 +34,7 @@ MODEL_FILES = (
     SETTINGS_FILE,
     *PROCESSOR_FILES,
 )
-_LISTING = re.compile(r"<!-- files: (\[.*\]) -->")  # the last line of the card
+_LISTING = re.compile(r"<!-- files: (\[.*\]) -->")
 
 
 def check_folder(out: Path, overwrite: bool) -> None:
@@ -70,11 +70,12 @@ def filling(out: Path, card: str) -> Iterator[Path]:
 
 def listed_files(out: Path) -> list[str] | None:
     """Return the files that an export's model card lists as its own, or None if it has no such list."""
-    listing = _LISTING.search(_read_card(out))
-    if listing is None:
+    listings = _LISTING.findall(_read_card(out))
+    if not listings:
         return None
     try:
-        return [str(name) for name in json.loads(listing[1])]
+        # The list ends the card. A system prompt further up may look like one.
+        return [str(name) for name in json.loads(listings[-1])]
     except ValueError:
         return None
 

@@ -7,6 +7,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from reroll.commands.export_folder import MODEL_FILES, SHARD_NUMBER, listed_files
 from reroll.errors import InputError, RerollError, first_line
+from reroll.models.saving.originals import TOKENIZER_FILES
 from reroll.terminal import log
 
 # An upload only adds files. These are deleted in the same commit, since they would be loaded with the new ones.
@@ -16,8 +17,7 @@ _EARLIER_FILES = [
     f"pytorch_model-{SHARD_NUMBER}.bin",
     "pytorch_model.bin.index.json",
     "adapter_model.bin",
-    "added_tokens.json",
-    "special_tokens_map.json",
+    *TOKENIZER_FILES,
 ]
 
 

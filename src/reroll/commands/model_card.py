@@ -8,6 +8,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from reroll.commands.card_usage import usage_section
 from reroll.options.facts import Fact
 from reroll.options.listing import by_topic
 from reroll.reports.verdict import wording
@@ -59,6 +60,7 @@ def model_card(run: Run, update: int, is_adapter: bool, needs_4bit: bool = False
     if needs_4bit:
         lines.append(_ABOUT_4BIT)
     lines += _scores_section(run, update)
+    lines += usage_section(run)
     lines += _method_section(run, options, update)
     lines += _tasks_section(run)
     lines += _data_section(run.info)

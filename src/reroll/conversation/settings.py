@@ -39,16 +39,21 @@ class ChatSettings:
     wrap_plain_prompts: bool = False
     system_prompt: str | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    sampling: dict[str, Any] = field(
+        default_factory=dict
+    )  # An export has those of its run, such as `temperature`.
 
     @classmethod
-    def saved_with(cls, model: str) -> "ChatSettings | None":
-        """Read the settings in a model's folder, or return None if it has none."""
-        path = Path(model, SETTINGS_FILE)
-        if not os.path.isfile(path):
-            return None
+    def read(cls, path: Path) -> "ChatSettings":
+        """Read the settings from a model's file of them."""
         try:
             saved = json.loads(path.read_bytes())
-            return cls(saved["wrap_plain_prompts"], saved["system_prompt"], saved["template_kwargs"])
+            return cls(
+                saved["wrap_plain_prompts"],
+                saved["system_prompt"],
+                saved["template_kwargs"],
+                dict(saved.get("sampling", {})),
+            )
         except (ValueError, TypeError, KeyError):
             raise InputError(f"{path} is damaged. Delete it, and pass the chat options again.") from None
 
@@ -67,6 +72,7 @@ class ChatSettings:
             wrap_plain_prompts=wrap_plain_prompts,
             system_prompt=self.system_prompt if config.system_prompt is None else config.system_prompt,
             template_kwargs=self.template_kwargs | (config.chat_template_kwargs or {}),
+            sampling={},  # A model that is trained further has been sampled otherwise.
         )
 
     def save(self, folder: Path) -> None:
@@ -76,6 +82,8 @@ class ChatSettings:
             "system_prompt": self.system_prompt,
             "template_kwargs": self.template_kwargs,
         }
+        if self.sampling:
+            saved["sampling"] = self.sampling
         (folder / SETTINGS_FILE).write_text(json.dumps(saved, indent=2), encoding="utf-8")
 
 

@@ -20,8 +20,9 @@ from reroll.errors import BadRow, InputError
 from reroll.images.image import Image
 from reroll.images.values import as_image
 from reroll.models.config import ModelConfig
-from reroll.models.loading.source import open_source
+from reroll.models.loading.source import ModelSource, open_source
 from reroll.models.setup import ModelSetup
+from reroll.options.rollouts import SamplingOptions
 from reroll.options.runs import ChatOptions
 from reroll.records import Example, Message, Prompt
 from reroll.sampling.builtin import BuiltinSampler
@@ -80,6 +81,14 @@ def chat(options: ChatOptions, baseline: dict[str, str] | None, is_chat: bool | 
     and `quantize` that it was loaded with. `is_chat` says whether a run was trained on chats, and is None for a model
     that comes from no run.
     """
+    source = open_source(
+        options.model,
+        options.tokenizer,
+        revision=options.revision,
+        trust_remote_code=options.trust_remote_code,
+    )
+    options = _with_saved_sampling(options, source)
+    is_chat = _uses_chat_template(options, source, trained_on_chats=is_chat)
     setups = _open_models(options, baseline, is_chat)
     images = _read_images(options.image, setups["model"])
     speakers = {
@@ -126,12 +135,22 @@ def _with_images(prompt: str | list[Message], images: list[Image]) -> str | list
     return parts.prompt
 
 
+def _with_saved_sampling(options: ChatOptions, source: ModelSource) -> ChatOptions:
+    """Fill the sampling options that the user left out with those that an export was trained with."""
+    if source.chat_settings is None:
+        return options
+    # A file from the Hub may set only how text is sampled, and never an option such as `trust_remote_code`.
+    names = SamplingOptions.model_fields
+    saved = {name: value for name, value in source.chat_settings.sampling.items() if name in names}
+    given = {name: getattr(options, name) for name in options.model_fields_set}
+    return ChatOptions.resolve(None, saved | given)
+
+
 def _open_models(
-    options: ChatOptions, baseline: dict[str, str] | None, is_chat: bool | None
+    options: ChatOptions, baseline: dict[str, str] | None, is_chat: bool
 ) -> dict[str, ModelSetup]:
     """Open the model under the name "model", and any baseline under the name "start"."""
     config = model_config(options)
-    is_chat = _uses_chat_template(options, trained_on_chats=is_chat)
     config = replace(config, chat=replace(config.chat, chat=is_chat))
     setups = {"model": ModelSetup.open(options.model, config, is_chat)}
     if baseline:
@@ -139,18 +158,12 @@ def _open_models(
     return setups
 
 
-def _uses_chat_template(options: ChatOptions, trained_on_chats: bool | None) -> bool:
+def _uses_chat_template(options: ChatOptions, source: ModelSource, trained_on_chats: bool | None) -> bool:
     """Whether lines are sent as a chat: as `--chat` says, else as the run was trained, else if there is a template."""
     if options.chat is not None:
         return options.chat
     if trained_on_chats is not None:
         return trained_on_chats
-    source = open_source(
-        options.model,
-        options.tokenizer,
-        revision=options.revision,
-        trust_remote_code=options.trust_remote_code,
-    )
     return bool(source.tokenizer.chat_template)
 
 

@@ -64,7 +64,7 @@ class ModelSetup:
                 source, processor_files=with_tiles_within(source.processor_files, config.max_pixels)
             )
 
-        saved = ChatSettings.saved_with(source.name) or ChatSettings()
+        saved = source.chat_settings or ChatSettings()
         encoder = make_encoder(source, config, saved.overridden_by(chat), chat_data=bool(chat_data))
         setup = cls(config, replace(source, stop_ids=encoder.stop_ids), encoder, placement)
         if chat_data is not None:
@@ -73,7 +73,7 @@ class ModelSetup:
 
     def note_unused_template(self) -> None:
         """Warn if the model has a chat template that is not applied, unless an option or a saved setting says so."""
-        is_chosen = self.config.chat.chat is not None or ChatSettings.saved_with(self.source.name) is not None
+        is_chosen = self.config.chat.chat is not None or self.source.chat_settings is not None
         if self.source.tokenizer.chat_template and not self.encoder.is_chat and not is_chosen:
             log.warning(
                 "%s has a chat template, but the prompts are plain text and go in as they are. --chat applies it.",

@@ -49,7 +49,7 @@ class ModelReward(Reward):
                 f"reward: {self._source.name} is not a sequence classifier. Train one with `reroll reward-model`."
             )
         self._label_index = _label_index(label, self._source.config.id2label, self._source.name)
-        self._saved_chat_settings = ChatSettings.saved_with(self._source.name)
+        self._saved_chat_settings = self._source.chat_settings
         self._has_chat_data = False
         self._has_warned = False
 

@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, AutoTokenizer
 
-from reroll.conversation.settings import ChatSettings
+from reroll.conversation.settings import SETTINGS_FILE, ChatSettings
 from reroll.errors import InputError, excerpt
 from reroll.models import compat
 from reroll.models.adapters import lora
@@ -52,6 +52,9 @@ class ModelSource:
     # The precision from which training put `base` in 4 bits. Without `quantize`, it gets those values as floats.
     quantized_from: str | None = None
     rules: WeightRules = field(default_factory=WeightRules)
+    chat_settings: ChatSettings | None = None  # those that reroll saved with it
+    # The name and the revision that the tokenizer was read from, unless the user gave another tokenizer.
+    own_tokenizer_location: tuple[str, str | None] | None = None
 
     @property
     def hub_options(self) -> dict[str, Any]:
@@ -83,7 +86,7 @@ class ModelSource:
     @property
     def is_our_adapter(self) -> bool:
         """Whether this is an adapter that reroll saved, which its chat settings file shows."""
-        return self.adapter is not None and ChatSettings.saved_with(self.name) is not None
+        return self.adapter is not None and self.chat_settings is not None
 
     @property
     def is_classifier(self) -> bool:
@@ -118,7 +121,8 @@ def open_source(
 
     def read() -> ModelSource:
         source = _without_tokenizer(model, option, revision, trust_remote_code)
-        opened_tokenizer = _open_tokenizer(tokenizer, source)
+        own_location = None if tokenizer else _tokenizer_location(source)
+        opened_tokenizer = _open_tokenizer(tokenizer, own_location, source)
         processor_files = (
             _files_of_processor(tokenizer) if _is_processor(tokenizer) else source.processor_files
         )
@@ -126,6 +130,7 @@ def open_source(
             source,
             name=source.name or type(model).__name__,
             tokenizer=opened_tokenizer,
+            own_tokenizer_location=own_location,
             stop_ids=_stop_ids(opened_tokenizer, source),
             processor_files=processor_files,
             placeholder_id=towers.placeholder_id(source.config, opened_tokenizer, processor_files),
@@ -165,6 +170,7 @@ def _stop_ids(tokenizer: Any, source: ModelSource) -> frozenset[int]:
 
 def _from_files(name: str, option: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
     """Describe the model or the adapter in a folder or on the Hub. The tokenizer is left for the caller to add."""
+    chat_settings = _read_chat_settings(name, revision)
     adapter = SavedAdapter.find(name, revision)
     if adapter:
         base = locate_base(adapter, option)
@@ -181,6 +187,7 @@ def _from_files(name: str, option: str, revision: str | None, trust_remote_code:
         revision=revision,
         processor_files=_processor_files(config, base, revision),
         generation=_read_generation(base, revision),
+        chat_settings=chat_settings,
         trust_remote_code=trust_remote_code,
     )
     return _with_adapter(source, adapter) if adapter else source
@@ -224,6 +231,7 @@ def _from_object(model: Any, revision: str | None, trust_remote_code: bool) -> M
 
     is_resized = False
     processor_files = {}
+    chat_settings = None
     if name:
         with suppress(OSError, ValueError), quietly():  # The files that it was loaded from may be gone.
             stored = AutoConfig.from_pretrained(
@@ -231,6 +239,7 @@ def _from_object(model: Any, revision: str | None, trust_remote_code: bool) -> M
             )
             is_resized = stored.get_text_config().vocab_size != config.get_text_config().vocab_size
             processor_files = _processor_files(config, name, revision)
+            chat_settings = _read_chat_settings(name, revision)
     return ModelSource(
         name=name,
         config=config,
@@ -241,6 +250,7 @@ def _from_object(model: Any, revision: str | None, trust_remote_code: bool) -> M
         revision=revision,
         is_resized=is_resized,
         generation=getattr(model, "generation_config", None),
+        chat_settings=chat_settings,
         processor_files=processor_files,
         trust_remote_code=trust_remote_code,
     )
@@ -265,6 +275,12 @@ def _resolve_quantize(source: ModelSource, wanted: str | None) -> str | None:
     return quantize
 
 
+def _read_chat_settings(name: str, revision: str | None) -> ChatSettings | None:
+    """The chat settings that reroll saved with a model, in its folder or on the Hub, or None if it has none."""
+    path = compat.optional_file(name, SETTINGS_FILE, revision)
+    return ChatSettings.read(Path(path)) if path else None
+
+
 def _read_generation(name: str, revision: str | None) -> Any:
     """A model's `GenerationConfig`, or None if its file is missing or cannot be read."""
     with suppress(OSError, ValueError):
@@ -274,7 +290,7 @@ def _read_generation(name: str, revision: str | None) -> Any:
     return None
 
 
-def _open_tokenizer(requested: Any, source: ModelSource) -> Any:
+def _open_tokenizer(requested: Any, own_location: tuple[str, str | None] | None, source: ModelSource) -> Any:
     """A copy of the tokenizer that the user passed, the one that the user named, or else the model's own."""
     if _is_processor(requested):
         tokenizer = copy.deepcopy(requested.tokenizer)
@@ -282,11 +298,7 @@ def _open_tokenizer(requested: Any, source: ModelSource) -> Any:
         return tokenizer
     if requested is not None and not isinstance(requested, str):
         return copy.deepcopy(requested)
-    if requested:
-        location = locate(requested, "tokenizer")
-        revision = None
-    else:
-        location, revision = _tokenizer_location(source)
+    location, revision = own_location or (locate(str(requested), "tokenizer"), None)
 
     with loading(location, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(

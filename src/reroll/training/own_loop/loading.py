@@ -15,6 +15,7 @@ from reroll.models.memory.out_of_memory import MicroBatchSize
 from reroll.models.memory.planning import Overrides, Plan, make_plan
 from reroll.models.memory.workload import Training, Workload
 from reroll.models.saving.folders import save_adapter, save_model
+from reroll.models.saving.originals import Originals
 from reroll.models.selfcheck.scoring import selfcheck_scoring
 from reroll.models.setup import ModelSetup
 from reroll.options.policy import PolicyOptions
@@ -107,6 +108,7 @@ def save_to(folder: Path, network: LanguageModel, encoder: Encoder, adapter: boo
             with storage.writing(folder), storage.atomic_folder(folder) as partial:
                 save(whole, partial)
                 encoder.save(partial)
+                Originals.of(network.source).restore(partial)
 
         ranks.on_main(write)
     return folder

@@ -9,6 +9,7 @@ from reroll.distributed import ranks
 from reroll.errors import InputError, RerollError, first_line
 from reroll.models.network import Network
 from reroll.models.saving.folders import save_adapter, save_model
+from reroll.models.saving.originals import Originals
 from reroll.runs import storage
 
 Saver = Callable[[Network, Path], None]
@@ -21,6 +22,7 @@ class ModelFolders:
         self._out = out
         self._network = network
         self._encoder = encoder
+        self._originals = Originals.of(network.source)
 
         # Each maps a folder's name to the function that fills it.
         keeps_adapter_apart = network.is_adapted and not merge_adapter
@@ -56,8 +58,7 @@ class ModelFolders:
         try:
             for name, save in self._final.items():
                 with storage.writing(self._out), storage.scratch_folder(self._out / name) as folder:
-                    save(network, folder)
-                    self._encoder.save(folder)
+                    self._fill(folder, network, save)
         except RerollError:
             raise
         except Exception as error:
@@ -73,5 +74,9 @@ class ModelFolders:
                 return
             for name, save in savers.items():
                 with storage.atomic_folder(parent / name) as folder:
-                    save(network, folder)
-                    self._encoder.save(folder)
+                    self._fill(folder, network, save)
+
+    def _fill(self, folder: Path, network: Network, save: Saver) -> None:
+        save(network, folder)
+        self._encoder.save(folder)
+        self._originals.restore(folder)
