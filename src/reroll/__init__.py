@@ -24,7 +24,7 @@ from reroll.api import (
 from reroll.errors import InputError, RerollError, RewardError, StorageError
 from reroll.records import Episode, Group
 from reroll.runs.folder import Run
-from reroll.studies.api import demo, study
+from reroll.studies.api import demo, quickstart, study
 
 if TYPE_CHECKING:
     from reroll.algorithms.objective import LossInputs
@@ -50,6 +50,7 @@ __all__ = [
     "export",
     "inspect",
     "prefer",
+    "quickstart",
     "report",
     "resume",
     "score",

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import re
 import sys
 import threading
 from contextlib import contextmanager
@@ -237,7 +238,13 @@ def test_epochs_and_a_reward_model_in_memory():
 
 
 def test_help_leads_with_what_most_runs_need_and_advice_is_near(cli):
-    shown = cli("train", "--help").out
+    brief = cli("train", "--help").out
+    flags = re.findall(r"^│ (--[a-z-]+)", brief, re.MULTILINE)
+    assert flags[:4] == ["--json", "--model", "--data", "--reward"]
+    assert len(flags) == 21
+    assert "reroll train --help-all" in brief
+
+    shown = cli("train", "--help-all").out
     assert shown.index("--lr NUMBER") < shown.index("--clip-range NUMBER")
     assert " STR" not in shown
     assert "Did you mean track?" in cli("train", report_to="wandb").err

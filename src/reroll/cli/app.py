@@ -26,6 +26,7 @@ from reroll.runs.storage import to_json
 from reroll.terminal import log, printable
 
 _UNDER_TORCHRUN = ("train", "sft", "prefer", "reward-model", "eval", "resume")
+_FULL_HELP = "--help-all"
 _EXIT_SECONDS = 5.0
 _FAILED = 1
 _BAD_INPUT = 2
@@ -65,6 +66,7 @@ def run(arguments: Sequence[str]) -> int:
     try:
         _check_names(arguments)
         app = _build_app(arguments)
+        arguments = ["--help" if argument == _FULL_HELP else argument for argument in arguments]
         arguments = with_bare_flags_filled(arguments)
         app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
     except cyclopts.CycloptsError as error:
@@ -87,7 +89,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def _check_names(arguments: Sequence[str]) -> None:
     """Refuse an unknown command or flag, with the same advice as an unknown name gets in Python."""
-    if not arguments or arguments[0] in ("--help", "-h", "--version"):
+    if not arguments or arguments[0] in ("--help", _FULL_HELP, "-h", "--version"):
         return
     command = arguments[0]
     if command not in COMMANDS:
@@ -98,7 +100,7 @@ def _check_names(arguments: Sequence[str]) -> None:
         raise InputError(f"{command} runs in one process. Start it without torchrun.")
 
     options = Options.commands[command]
-    known = {*options.model_fields, "json", "help", "recipe"}
+    known = {*options.model_fields, "json", "help", "help_all", "recipe"}
     for previous, argument in pairwise(arguments):
         if not argument.startswith("--") or previous == "--stop":  # A stop string may look like a flag.
             continue
@@ -117,22 +119,33 @@ def _build_app(arguments: Sequence[str]) -> cyclopts.App:
         help_format="markdown",
         suppress_keyboard_interrupt=False,
     )
-    names = ["demo", *(name for name in COMMANDS if name != "demo")]  # A new user starts with the demo.
+    names = dict.fromkeys(["quickstart", "demo", *COMMANDS])  # A new user starts with one of these two.
     for index, name in enumerate(names):
         options = Options.commands[name]
-        function = _function_for(options, with_flags=name in arguments[:1])
-        app.command(function, name=name, help=options.__doc__, sort_key=index, version_flags=[])
+        is_brief = name == "train" and _FULL_HELP not in arguments
+        function = _function_for(options, with_flags=name in arguments[:1], is_brief=is_brief)
+        epilogue = (
+            f"`reroll {name} {_FULL_HELP}` lists all {len(options.model_fields)} options." if is_brief else ""
+        )
+        app.command(
+            function,
+            name=name,
+            help=options.__doc__,
+            help_epilogue=epilogue,
+            sort_key=index,
+            version_flags=[],
+        )
     return app
 
 
-def _function_for(options: type[Options], with_flags: bool) -> Callable[..., None]:
+def _function_for(options: type[Options], with_flags: bool, is_brief: bool) -> Callable[..., None]:
     """Return the function that Cyclopts calls for a command. Cyclopts reads the flags from its signature."""
 
     def function(first: Any = None, /, *, json: bool = False, **flags: Any) -> None:
         keywords = _keywords(options.command, first, flags)
         _perform(options.command, keywords, as_json=json)
 
-    parameters = parameters_of(options, with_flags)
+    parameters = parameters_of(options, with_flags, is_brief)
     function.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return function

@@ -3,7 +3,6 @@
 Values stay text here. The options check and convert them, so a flag fails just as a recipe does.
 """
 
-import math
 from collections.abc import Sequence
 from functools import cache
 from inspect import Parameter
@@ -14,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from reroll.options import listing
 from reroll.options.base import Options
-from reroll.options.facts import Common, Fact
+from reroll.options.facts import Fact
 
 
 class Positional(NamedTuple):
@@ -66,16 +65,20 @@ def with_bare_flags_filled(arguments: Sequence[str]) -> list[str]:
     return filled
 
 
-def parameters_of(options: type[Options], with_flags: bool) -> list[Parameter]:
-    """Return a command's parameters: its positional argument, a flag for each option if asked for, and `--json`."""
+def parameters_of(options: type[Options], with_flags: bool, is_brief: bool) -> list[Parameter]:
+    """Return a command's parameters: its positional argument, a flag for each option if asked for, and `--json`.
+
+    With `is_brief`, the help shows only the essential flags. The others work all the same.
+    """
     positional = positional_of(options.command)
     parameters = [_positional_parameter(positional)]
 
     if with_flags:
-        for name in _in_order_of_help(options):
+        for name in listing.in_order(options):
             # `--data` and `--model` work in every command that has them, also where they may come without a flag.
             if name != positional.option or options.named_by(name) is not None:
-                parameters.append(_keyword(name, _flag_annotation(options, name)))
+                is_shown = not is_brief or name in listing.ESSENTIALS
+                parameters.append(_keyword(name, _flag_annotation(options, name, is_shown)))
 
     json_flag = cyclopts.Parameter(
         negative="", show_default=False, help="Print one JSON object and nothing else."
@@ -98,18 +101,7 @@ def _positional_parameter(positional: Positional) -> Parameter:
     return Parameter("first", Parameter.POSITIONAL_ONLY, default=None, annotation=annotation)
 
 
-def _in_order_of_help(options: type[Options]) -> list[str]:
-    """Return a command's options with the required ones first, and then those that most runs need."""
-
-    def sort_key(name: str) -> tuple[bool, float]:
-        is_optional = not options.model_fields[name].is_required()
-        ranks = [common.rank for common in options.facts(name, Common)]
-        return is_optional, min(ranks, default=math.inf)
-
-    return sorted(options.model_fields, key=sort_key)
-
-
-def _flag_annotation(options: type[Options], name: str) -> Any:
+def _flag_annotation(options: type[Options], name: str, is_shown: bool) -> Any:
     """Describe an option's flag to Cyclopts, as a switch, a text or a list of texts, with its help."""
     field = options.model_fields[name]
     facts = options.facts(name, Fact)
@@ -124,7 +116,8 @@ def _flag_annotation(options: type[Options], name: str) -> Any:
 
     settings = cyclopts.Parameter(
         help=_help_with_default(field),
-        group=_group_of(options, name),
+        show=is_shown,
+        group=_group(options, listing.topic_of(options, name)),
         metavar=None if is_switch else _metavar(options, name),
         negative=None if is_switch else "",  # Only a switch has a `--no-` form.
         negative_none="",
@@ -144,22 +137,10 @@ def _help_with_default(field: FieldInfo) -> str:
     return f"{text} Default: {field.default}."
 
 
-def _group_of(options: type[Options], name: str) -> cyclopts.Group:
-    """Return the section of `--help` that lists an option. `train` has so many that the common ones get their own."""
-    topic = listing.topic_of(options, name)
-    rank = listing.topic_rank(topic)
-    if options.command == "train":
-        if options.facts(name, Common):
-            return _group(options, "Most runs need", rank=-1)
-        if topic == listing.OWN_TOPIC:
-            return _group(options, "Method", rank)
-    return _group(options, topic, rank)
-
-
 @cache
-def _group(options: type[Options], title: str, rank: int) -> cyclopts.Group:
+def _group(options: type[Options], title: str) -> cyclopts.Group:
     """Return a command's section of this title. It is cached, since all of a section's flags must share one object."""
-    return cyclopts.Group(title, sort_key=rank)
+    return cyclopts.Group(title, sort_key=listing.topic_rank(title))
 
 
 def _metavar(options: type[Options], name: str) -> str:

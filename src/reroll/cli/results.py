@@ -22,6 +22,7 @@ Result = dict[str, Any]
 _GROUP_KINDS = ("all_wrong", "all_low", "all_same", "mixed", "all_right", "all_high")
 _WIDTH_OF_A_FILE = 200  # in columns, for output that goes to no terminal
 _SHOWN_REWARDS = 20
+_SHOWN_ANSWERS = 5
 
 
 def summarise_run(run: Run) -> Result:
@@ -269,6 +270,25 @@ def _demo(result: Result) -> None:
     )
 
 
+def _quickstart(result: Result) -> None:
+    """Print the result of `quickstart`: held-out answers from before and after, the score, and what to do next."""
+    for answers in result["answers"][:_SHOWN_ANSWERS]:
+        _line(f"\n{transcript(answers['prompt'])}")
+        for moment in ("before", "after"):
+            mark = "right" if answers[moment]["reward"] else "wrong"
+            text = " ".join(answers[moment]["text"].split())
+            _line(f"  {moment:<7} {mark}  {text}")
+
+    greedy = result["greedy"]
+    _line(
+        f"\nOn {result['problems']} held-out questions, it had {greedy['before']:.0%} right before, "
+        f"and has {greedy['after']:.0%} right now."
+    )
+    _line(f"The report is in {result['run']}/report.html")
+    _line(f"Talk to it:  reroll chat {result['run']} --compare")
+    _line(f"Edit its data or reward in {result['out']}, and then:  reroll train {result['out']}/recipe.toml")
+
+
 def _report(result: Result) -> None:
     """Print the result of `report` or `study`: a row for each arm, and any run that failed."""
     if result.get("status") == "dry-run":
@@ -324,6 +344,7 @@ _VIEWS: dict[str, Callable[[Result], None]] = {
     "inspect": _inspection,
     "split": _parts,
     "demo": _demo,
+    "quickstart": _quickstart,
     "doctor": _diagnosis,
     "study": _report,
     "report": _report,

@@ -137,7 +137,7 @@ class Options(BaseModel):
             hint = f" Did you mean {our_name}?"
         else:
             hint = nearest(name, cls.model_fields, _LEAST_LIKENESS)
-        return f"{cls.command} has no option {name}.{hint} `reroll {cls.command} --help` lists them all."
+        return f"{cls.command} has no option {name}.{hint} `reroll {cls.command} --help-all` lists them all."
 
     @classmethod
     def _explain(cls, problem: ErrorDetails) -> str:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from reroll.options import needs
 from reroll.options.base import Count, Location, Natural, NonEmptyText, Options, Several, Source
-from reroll.options.facts import AlsoCalled, Common, Displaces, Fact, Names
+from reroll.options.facts import AlsoCalled, Displaces, Fact, Names
 
 
 class DataOptions(Options):
@@ -19,7 +19,6 @@ class DataOptions(Options):
         Fact.MAY_CHANGE,
         Fact.NOT_FOR_EVALUATION,
         Fact.STUDY_INPUT,
-        Common(2),
         AlsoCalled("dataset_name", "train_dataset", "dataset"),
         Fact.PER_TASK,
     ]

@@ -87,10 +87,3 @@ class AlsoCalled:
 
     def __init__(self, *names: str) -> None:
         self.names = names
-
-
-@dataclass(frozen=True)
-class Common:
-    """Most runs need the option, so `--help` lists it early."""
-
-    rank: int  # The lowest comes first.

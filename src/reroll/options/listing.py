@@ -7,16 +7,87 @@ from pydantic.fields import FieldInfo
 from reroll.options.base import Options
 
 OWN_TOPIC = "Command options"
+ESSENTIAL_TOPIC = "Essentials"
+# Most runs need no other options. They are listed first, in this order, and are all that `train --help` shows.
+ESSENTIALS = (
+    "model",
+    "data",
+    "reward",
+    "agent",
+    "environment",
+    "tools",
+    "out",
+    "chat",
+    "system_prompt",
+    "max_new_tokens",
+    "holdout",
+    "updates",
+    "rounds",
+    "prompts_per_round",
+    "group_size",
+    "lr",
+    "algorithm",
+    "lora_rank",
+    "quantize",
+    "dry_run",
+)
 # The topics that are listed first, in order. The rest follow them.
-LEADING_TOPICS = (OWN_TOPIC, "Sampling", "Reward", "Agents, tools and environments", "Training")
+LEADING_TOPICS = (
+    ESSENTIAL_TOPIC,
+    OWN_TOPIC,
+    "Data",
+    "Reward",
+    "Sampling",
+    "Agents, tools and environments",
+    "Rounds and reuse",
+    "Advantages and the loss",
+    "Training",
+)
+# `train` has too many options of its own for one list. Those not named here are under "Advantages and the loss".
+_TOPICS_OF_TRAIN = {
+    "Rounds and reuse": (
+        "epochs",
+        "refill",
+        "curriculum",
+        "mini_batches",
+        "reuse",
+        "max_reuse",
+        "replay",
+        "lr_boost",
+    ),
+    "Reward": ("credit", "truncated", "truncation_penalty", "length_penalty"),
+    "Training": ("eval_samples",),
+    "A reference or a teacher": ("kl_coef", "reference", "reference_every", "teacher", "teacher_coef"),
+    "A sampling server": ("sampler", "sampler_timeout", "overlap", "sampler_correction"),
+}
 
 
 def topic_of(options: type[Options], name: str) -> str:
-    """Return the heading under which an option is listed: the topic of the class that first declares it."""
-    for base in reversed(options.__mro__):
-        if issubclass(base, Options) and name in base.model_fields:
-            return str(vars(base).get("topic", OWN_TOPIC))
-    raise KeyError(name)
+    """Return the heading under which an option is listed: as a rule, the topic of the class that first declares it."""
+    declarer = next(
+        base for base in reversed(options.__mro__) if issubclass(base, Options) and name in base.model_fields
+    )
+    topic = str(vars(declarer).get("topic", OWN_TOPIC))
+    if options.command != "train":
+        return topic
+    if name in ESSENTIALS:
+        return ESSENTIAL_TOPIC
+    if topic != OWN_TOPIC:
+        return topic
+    return next(
+        (title for title, names in _TOPICS_OF_TRAIN.items() if name in names), "Advantages and the loss"
+    )
+
+
+def in_order(options: type[Options]) -> list[str]:
+    """Return a command's options with the required ones first, and then the essential ones."""
+
+    def sort_key(name: str) -> tuple[bool, int]:
+        is_optional = not options.model_fields[name].is_required()
+        rank = ESSENTIALS.index(name) if name in ESSENTIALS else len(ESSENTIALS)
+        return is_optional, rank
+
+    return sorted(options.model_fields, key=sort_key)
 
 
 def topic_rank(topic: str) -> int:
@@ -25,7 +96,7 @@ def topic_rank(topic: str) -> int:
 
 
 def by_topic(options: type[Options], names: list[str]) -> list[str]:
-    """Sort some options of a command by topic, with the command's own options first."""
+    """Sort some options of a command by topic, with the leading topics first."""
     return sorted(names, key=lambda name: topic_rank(topic_of(options, name)))
 
 

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
 from reroll.options import needs
 from reroll.options.base import Count, Location, Natural, NonEmptyText, Options, Positive, Several, Source
-from reroll.options.facts import AlsoCalled, Common, Fact, Names
+from reroll.options.facts import AlsoCalled, Fact, Names
 
 
 def _from_json(value: Any) -> Any:
@@ -61,7 +61,6 @@ class ModelOptions(DeviceOptions):
         Fact.MAY_CHANGE,
         Fact.NOT_FOR_EVALUATION,
         Fact.STUDY_INPUT,
-        Common(1),
         AlsoCalled("model_name_or_path"),
     ]
     """A Hub name, a model folder or a run folder."""
@@ -104,9 +103,7 @@ class ModelOptions(DeviceOptions):
 class WeightOptions(ModelOptions):
     topic: ClassVar[str] = "Training"
 
-    lora_rank: Annotated[
-        Natural, Fact.IN_MODEL_CARD, Common(9), AlsoCalled("peft_config", "lora_r", "use_peft")
-    ] = 0
+    lora_rank: Annotated[Natural, Fact.IN_MODEL_CARD, AlsoCalled("peft_config", "lora_r", "use_peft")] = 0
     """Train LoRA adapters of this rank. 0 trains all weights."""
     lora_alpha: Annotated[Positive | None, needs.ADAPTERS] = None
     """Adapters are scaled by this over their rank. By default, twice the rank."""

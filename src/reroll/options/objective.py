@@ -8,7 +8,7 @@ from reroll.errors import nearest
 from reroll.options import needs
 from reroll.options.algorithms import ALGORITHMS, normal_name
 from reroll.options.base import NonNegative, Options, Positive
-from reroll.options.facts import AlsoCalled, Common, Fact, Names
+from reroll.options.facts import AlsoCalled, Fact, Names
 
 ADVANTAGES = ("rloo", "grpo", "gprs", "gprs-weighted", "reinforce++", "shrinkage")
 Algorithm = Literal["rloo", "grpo", "dr-grpo", "dapo", "gspo", "cispo", "reinforce++", "gprs", "frugal"]
@@ -33,7 +33,7 @@ def _check_loss(value: Any) -> Any:
 
 
 class ObjectiveOptions(Options):
-    algorithm: Annotated[Algorithm | None, Fact.IN_MODEL_CARD, Common(5), AlsoCalled("loss_type")] = None
+    algorithm: Annotated[Algorithm | None, Fact.IN_MODEL_CARD, AlsoCalled("loss_type")] = None
     """A published method, or `frugal` for the most from each rollout. It sets defaults: a given option wins."""
     advantage: Annotated[Any, AfterValidator(_check_advantage), Names("function"), Fact.IN_MODEL_CARD] = (
         "rloo"

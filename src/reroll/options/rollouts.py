@@ -15,7 +15,7 @@ from reroll.options.base import (
     Positive,
     Several,
 )
-from reroll.options.facts import AlsoCalled, Common, Displaces, Fact, Names
+from reroll.options.facts import AlsoCalled, Displaces, Fact, Names
 
 
 class JudgeOptions(Options):
@@ -46,7 +46,6 @@ class RewardOptions(JudgeOptions):
         Names("function"),
         Fact.STUDY_INPUT,
         Fact.IN_MODEL_CARD,
-        Common(3),
         AlsoCalled("reward_funcs"),
         Fact.PER_TASK,
         Displaces("reward_weights", "pass_reward", "pass_threshold"),
@@ -84,12 +83,11 @@ class SamplingOptions(Options):
         Fact.KEPT_FOR_CHAT,
         Fact.STUDY_INPUT,
         Fact.IN_MODEL_CARD,
-        Common(8),
         AlsoCalled("max_completion_length"),
         Fact.PER_TASK,
     ] = None
     """The longest completion. By default 256, or half of a shorter context."""
-    temperature: Annotated[NonNegative, needs.SAMPLING] = 1.0
+    temperature: Annotated[NonNegative, needs.SAMPLING, Fact.KEPT_FOR_CHAT] = 1.0
     """The sampling temperature. 0 is greedy, which only evaluation allows."""
     stop: Annotated[
         Several[NonEmptyText], needs.SAMPLING, Fact.KEPT_FOR_CHAT, Fact.FREE_TEXT, Fact.PER_TASK

@@ -7,7 +7,7 @@ from pydantic import Field, PrivateAttr, model_validator
 from reroll.options import needs
 from reroll.options.base import Count, Location, Natural, NonNegative, Options, Positive, Several, Source
 from reroll.options.data import DataOptions
-from reroll.options.facts import AlsoCalled, Common, Displaces, Fact, Names
+from reroll.options.facts import AlsoCalled, Displaces, Fact, Names
 from reroll.options.model import WeightOptions
 
 AlarmName = Literal[
@@ -30,7 +30,7 @@ class OptimizerOptions(Options):
     base_lr: ClassVar[float]  # The default learning rate for a model of the base width.
 
     lr: Annotated[
-        NonNegative | None, Fact.MAY_BE_STEERED, Fact.IN_MODEL_CARD, Common(7), AlsoCalled("learning_rate")
+        NonNegative | None, Fact.MAY_BE_STEERED, Fact.IN_MODEL_CARD, AlsoCalled("learning_rate")
     ] = None
     """The peak learning rate. By default it follows the stage, the model's width and LoRA, or `auto` finds it."""
     optimizer: Annotated[Literal["adamw", "adamw-8bit", "muon"], Fact.IN_MODEL_CARD, AlsoCalled("optim")] = (
@@ -57,7 +57,6 @@ class TrainingOptions(OptimizerOptions, WeightOptions, DataOptions):
         Fact.MAY_CHANGE,
         Fact.ONE_COMMAND_LINE,
         Fact.SET_BY_STUDY,
-        Common(4),
         AlsoCalled("output_dir", "output"),
     ] = None
     """The run folder. By default, a new one under `runs/`."""
@@ -74,7 +73,6 @@ class TrainingOptions(OptimizerOptions, WeightOptions, DataOptions):
         Fact.RUN_LENGTH,
         Fact.MAY_RISE,
         Fact.MAY_BE_STEERED,
-        Common(6),
         AlsoCalled("max_steps", "steps"),
     ] = None
     """Optimiser steps to make."""
@@ -98,9 +96,7 @@ class TrainingOptions(OptimizerOptions, WeightOptions, DataOptions):
         Displaces("holdout"),
     ] = None
     """Held-out data, read like `data`. A mapping of names to sources gives several sets."""
-    holdout: Annotated[
-        Natural | None, needs.NO_EVAL_DATA, Common(10), Fact.PER_TASK, Displaces("eval_data")
-    ] = None
+    holdout: Annotated[Natural | None, needs.NO_EVAL_DATA, Fact.PER_TASK, Displaces("eval_data")] = None
     """Without `eval_data`, problems of `data` to hold out. Supervised stages take 5%, from 100 problems up."""
     eval_every: Annotated[Natural, needs.HELD_OUT_ROWS, Fact.MAY_BE_STEERED, AlsoCalled("eval_steps")] = 50
     """Updates between evaluations. The start and the end are always evaluated."""

@@ -1,4 +1,4 @@
-"""Options of the commands that make several runs."""
+"""Options of the commands that set up their own runs."""
 
 from typing import ClassVar
 
@@ -42,5 +42,24 @@ class DemoOptions(Options):
     """Go on with the demo that is in `out`."""
     overwrite: bool = False
     """Replace the demo that is in `out`."""
+    quiet: bool = False
+    """Show no progress."""
+
+
+class QuickstartOptions(Options):
+    """Teach a small pretrained model a generated task, and show its answers before and after."""
+
+    command: ClassVar[str] = "quickstart"
+
+    out: Location = "runs/quickstart"
+    """The folder for the task's three files and the run."""
+    model: Location = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """An instruct model: a Hub name or a folder."""
+    seed: Natural = 0
+    """Fixes the questions and the samples."""
+    resume: bool = False
+    """Go on with the quickstart that is in `out`."""
+    overwrite: bool = False
+    """Replace the quickstart that is in `out`."""
     quiet: bool = False
     """Show no progress."""

@@ -4,7 +4,16 @@ from typing import Any
 
 from reroll.api import command
 from reroll.options.base import Recipe
-from reroll.options.study import DemoOptions, StudyOptions
+from reroll.options.study import DemoOptions, QuickstartOptions, StudyOptions
+
+
+@command(QuickstartOptions)
+def quickstart(recipe: Recipe = None, **options: Any) -> dict[str, Any]:
+    """Teach a small pretrained model a generated task, and return its held-out answers from before and after."""
+    resolved = QuickstartOptions.resolve(recipe, options)
+    from reroll.studies.quickstart.run import quickstart
+
+    return quickstart(resolved)
 
 
 @command(DemoOptions)
