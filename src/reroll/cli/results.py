@@ -275,14 +275,13 @@ def _quickstart(result: Result) -> None:
     for answers in result["answers"][:_SHOWN_ANSWERS]:
         _line(f"\n{transcript(answers['prompt'])}")
         for moment in ("before", "after"):
-            mark = "right" if answers[moment]["reward"] else "wrong"
             text = " ".join(answers[moment]["text"].split())
-            _line(f"  {moment:<7} {mark}  {text}")
+            _line(f"  {moment:<7} {text}")
 
-    greedy = result["greedy"]
+    before = result["greedy"]["before"]
+    after = result["greedy"]["after"]
     _line(
-        f"\nOn {result['problems']} held-out questions, it had {greedy['before']:.0%} right before, "
-        f"and has {greedy['after']:.0%} right now."
+        f"\nFull reward on {result['problems']} held-out questions: {before:.0%} before, and {after:.0%} after."
     )
     _line(f"The report is in {result['run']}/report.html")
     _line(f"Talk to it:  reroll chat {result['run']} --compare")

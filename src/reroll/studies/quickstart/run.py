@@ -15,18 +15,17 @@ from reroll.runs.folder import ANSWERS, Run
 from reroll.studies.quickstart import reward
 from reroll.studies.quickstart.questions import questions
 
-QUESTIONS = 1000
 RECIPE = "recipe.toml"
 # `lr` and `reuse` are left to their defaults.
 TRAINING: dict[str, Any] = {
     "system_prompt": "Answer briefly.",
-    "pass_reward": "correct",
-    "max_new_tokens": 12,
-    "temperature": 0.7,
+    "pass_reward": "short",
+    "max_new_tokens": 28,
+    "temperature": 0.8,
     "lora_rank": 16,
-    "prompts_per_round": 8,
+    "prompts_per_round": 4,
     "rounds": 8,
-    "holdout": 64,
+    "holdout": 40,
     "eval_samples": 1,
 }
 _FIRST_LINE = "# Written by `reroll quickstart`."
@@ -74,7 +73,7 @@ def _write_task(out: Path, options: QuickstartOptions) -> None:
     settings = {
         "model": options.model,
         "data": str(data_file),
-        "reward": f"{reward_file}:correct",
+        "reward": f"{reward_file}:short",
         **TRAINING,
         "seed": options.seed,
     }
@@ -84,7 +83,7 @@ def _write_task(out: Path, options: QuickstartOptions) -> None:
 
     storage.make_folder(out)
     storage.write_atomically(out / RECIPE, recipe.encode())
-    write_rows(data_file, questions(QUESTIONS, options.seed))
+    write_rows(data_file, questions(options.seed))
     shutil.copyfile(reward.__file__, reward_file)
 
 
