@@ -3,7 +3,6 @@
 `update` times whole updates on four of its layers, beside the general path. `traffic` counts a decode step's bytes.
 """
 
-import argparse
 import random
 import tempfile
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import reroll
-from benchmarks.measuring import PHASES, Laps, hardware, in_new_process, peak_gib, print_table
+from benchmarks.measuring import PHASES, Laps, hardware, in_new_process, peak_gib, print_table, run_parts
 from benchmarks.ours import watch_phases
 from benchmarks.workloads import KL_COEF, LR, QWEN3_5_SHAPE, varied_reward, write_tiny
 from reroll.models.forward import mixers
@@ -85,12 +84,7 @@ def traffic() -> None:
 
 
 def main() -> None:
-    parts = {"traffic": traffic, "update": update}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for name in [only] if only else parts:
-        parts[name]()
+    run_parts({"traffic": traffic, "update": update}, __doc__)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 `update` times whole updates of SmolVLM-256M-Instruct beside TRL's. `memory` trains on a set, and on ten times as many.
 """
 
-import argparse
 import io
 import tempfile
 from pathlib import Path
@@ -17,7 +16,7 @@ import pyarrow.parquet
 from transformers import AutoProcessor
 
 import reroll
-from benchmarks.measuring import PHASES, Laps, hardware, in_new_process, peak_gib, print_table
+from benchmarks.measuring import PHASES, Laps, hardware, in_new_process, peak_gib, print_table, run_parts
 from benchmarks.ours import watch_phases
 from benchmarks.workloads import KL_COEF, LR, varied_reward
 
@@ -154,12 +153,7 @@ def memory() -> None:
 
 
 def main() -> None:
-    parts = {"update": update, "memory": memory}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for name in [only] if only else parts:
-        parts[name]()
+    run_parts({"update": update, "memory": memory}, __doc__)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@
 the planner chooses for Qwen3-8B's shape in 4 bits with LoRA.
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Qwen3C
 
 from benchmarks.learning.pretrained.bf16 import ProductsThroughFp32
 from benchmarks.live_tensors import LiveTensors
-from benchmarks.measuring import print_row, print_table
+from benchmarks.measuring import print_row, print_table, run_parts
 from benchmarks.workloads import QWEN3_8B_SHAPE, write_tiny
 from reroll.models.devices import Placement
 from reroll.models.forward.long_sequences import ALL_MEASURES, NO_MEASURES, LongSequences
@@ -105,12 +104,7 @@ def plans() -> None:
 
 
 def main() -> None:
-    parts = {"plans": plans, "estimates": estimates}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for name in [only] if only else parts:
-        parts[name]()
+    run_parts({"plans": plans, "estimates": estimates}, __doc__)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Clocks, memory readings and child processes for the benchmarks."""
 
+import argparse
 import json
 import platform
 import resource
@@ -83,6 +84,15 @@ def in_new_process(function: Callable[..., Any], timeout: float | None = None, /
     if done.returncode:
         raise RuntimeError(f"{function.__name__} failed:\n{done.stderr[-4000:]}")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def run_parts(parts: dict[str, Callable[[], None]], description: str | None) -> None:
+    """Run each part of a benchmark, or the one that `--only` names on the command line."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for name in [only] if only else parts:
+        parts[name]()
 
 
 def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> None:

@@ -1,6 +1,5 @@
 """The estimate of --dry-run against the real peak, and a round ten times as large: python -m benchmarks.memory"""
 
-import argparse
 import tempfile
 from statistics import median
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from transformers import GPTNeoXConfig, LlamaConfig, Qwen2Config
 
 import reroll
-from benchmarks.measuring import in_new_process, peak_gib, print_table
+from benchmarks.measuring import in_new_process, peak_gib, print_table, run_parts
 from benchmarks.ours import run_ours
 from benchmarks.workloads import PYTHIA, QWEN_SHAPE, SMOL, WORKLOADS, varied_reward
 from reroll.models.devices import Placement
@@ -84,12 +83,7 @@ def papers() -> None:
 
 
 def main() -> None:
-    parts = {"estimates": estimates, "tenfold": tenfold, "papers": papers}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for name in [only] if only else parts:
-        parts[name]()
+    run_parts({"estimates": estimates, "tenfold": tenfold, "papers": papers}, __doc__)
 
 
 if __name__ == "__main__":

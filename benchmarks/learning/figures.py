@@ -8,7 +8,7 @@ import numpy as np
 Point = dict[str, float]
 Runs = list[list[Point]]
 
-# One H100 at the reuse paper's shape, from docs/gpu.md.
+# One H100 at the reuse paper's shape, from docs/performance.md.
 GPU_SECONDS = {"round": 3.2, "update": 2.8}
 # An arm that never reaches the baseline's score counts as taking this many times its rollouts.
 COST_OF_A_MISS = 2
