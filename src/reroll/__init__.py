@@ -1,4 +1,4 @@
-"""Critic-free reinforcement learning for language models, with rollout reuse and GPRS."""
+"""Make a language model better at your task by reinforcement learning, on one GPU."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -70,4 +70,4 @@ def test_text_stays_text_in_a_terminal(cli, jsonl):
 def test_progress_shows_reward_reuse_drift_and_time_left(cli, jsonl, tiny_model):
     data = jsonl([{"prompt": "a", "nums": [1], "target": 1}])
     shown = cli("train", model=tiny_model, data=data, reward="countdown", updates=2, max_new_tokens=2).err
-    assert all(part in shown for part in ("update 1/2", "reward 0", "reuse 1", "drift 0", " left"))
+    assert all(part in shown for part in ("round 1  update 1/2", "reward 0", "reuse 1", "drift 0", " left"))

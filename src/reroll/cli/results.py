@@ -117,6 +117,10 @@ def _last_evaluation(figures: Result) -> None:
     has_only_a_teacher = "reward/none" in figures
     if has_named_sets or has_only_a_teacher:
         return
+    # Under a graded reward, pass@k counts only perfect answers, and would read as a failure beside the verdict.
+    is_graded = "pass@1" in figures and figures.get("score") != figures["pass@1"]
+    if is_graded and "greedy" in figures:
+        return
     names = [key for key in figures if re.fullmatch(r"pass@\d+|reward|loss|accuracy", key)]
     shown = ", ".join(f"{name} {_number(figures[name])}" for name in names)
     _line(f"Held out: {shown}.")

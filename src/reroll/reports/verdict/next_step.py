@@ -96,9 +96,12 @@ def _after_no_change(run: Result, change: SetChange) -> str:
             "`reroll eval` on the training rows, with --samples 8, says why."
         )
     problems = min(score.problems for score in change.by_decoding.values())
+    # Giving `lr` would end auto's choice of the rate, while `lr_boost` only lifts its limit.
+    rate = "lr_boost" if "lr" in run.info.get("auto_chooses", []) else "lr"
+    advice = f"Train for longer, as with `reroll resume RUN --rounds {3 * len(run.rounds)}`, or raise {rate}."
     if problems < _FEW_PROBLEMS:
-        return f"Train for longer or raise lr, and hold out more problems: {problems} can show only a large change."
-    return "Train for longer, or raise lr. `reroll resume` can do both."
+        return f"{advice} In a new run, hold out more problems: {problems} can show only a large change."
+    return advice
 
 
 def _after_a_gain(run: Result, findings: Findings) -> str:

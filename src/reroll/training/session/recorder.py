@@ -35,7 +35,11 @@ class Recorder:
         """Move the progress display on by one update."""
         self._display.watch(metrics, samples)
         total = f"/{progress.max_updates}" if progress.max_updates else ""
-        self._display.advance(progress.fraction(), f"update {progress.updates}{total}", metrics)
+        position = f"update {progress.updates}{total}"
+        if "round" in metrics:
+            total_rounds = f"/{progress.max_rounds}" if progress.max_rounds else ""
+            position = f"round {metrics['round']}{total_rounds}  {position}"
+        self._display.advance(progress.fraction(), position, metrics)
 
     def evaluation(self, figures: dict[str, Any], answers: dict[str, Any] | None, is_final: bool) -> None:
         """Log an evaluation, check it for alarms and for a new best, and show each set's main figures."""
