@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow lint
+.PHONY: quickstart demo test test-slow lint docs
+
+quickstart: .venv/installed
+	$(BIN)/reroll quickstart
 
 demo: .venv/installed
 	$(BIN)/reroll demo
@@ -10,7 +13,8 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-test-slow: .venv/installed-dev .venv/openenv/installed .venv/gem/installed .venv/fla/installed .venv/verifiers/installed
+test-slow: .venv/installed-dev .venv/openenv/installed .venv/gem/installed .venv/fla/installed .venv/verifiers/installed \
+		.venv/transformers-4/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m slow
 
 lint: .venv/installed-dev
@@ -18,6 +22,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -48,4 +55,10 @@ lint: .venv/installed-dev
 .venv/verifiers/installed: | .venv/installed
 	$(PYTHON) -m venv .venv/verifiers
 	.venv/verifiers/bin/python -m pip install --quiet --disable-pip-version-check verifiers==0.4.0 uv
+	touch $@
+
+# An export must also open in the version of transformers that llama.cpp's converter pins.
+.venv/transformers-4/installed: | .venv/installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --target .venv/transformers-4 --upgrade --no-deps \
+		transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2 sentencepiece
 	touch $@

@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 
 from reroll.api import COMMANDS
 from reroll.options.base import Options
-from reroll.options.listing import OWN_TOPIC, help_text, topic_of
+from reroll.options.listing import help_text, in_order, topic_of, topic_rank
 
 HEAD = """# Options
 
@@ -18,7 +18,7 @@ Every command also takes `--json`, which makes standard output one JSON object.
 
 Exit codes: 0 for success, 2 for bad input, 1 for a run that could not go on, and 128 plus the signal for a stop.
 
-`docs/write_options.py` writes this page from the code.
+<!-- docs/write_options.py writes this page from the code. -->
 """
 COLUMNS = ("Option", "Default", "Meaning")
 
@@ -36,42 +36,54 @@ def _shown_default(field: FieldInfo) -> str:
     return f"`{field.default}`"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    """Return the lines of a Markdown table, and a blank one after them."""
+def _table(rows: Iterable[Sequence[str]]) -> list[str]:
+    """Return the lines of a Markdown table of options, and a blank one after them."""
     body = [f"| {' | '.join(row)} |" for row in rows]
-    return [f"| {' | '.join(header)} |", "|---" * len(header) + "|", *body, ""]
+    return [f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|", *body, ""]
 
 
-def _rows_of(options: type[Options]) -> list[tuple[str, Cells]]:
-    """Return the topic and the cells of each option of a command. One that takes another's options has none."""
-    if options.table:
-        return []
-    rows = []
-    for name, field in options.model_fields.items():
-        cells = (f"`{name}`", _shown_default(field), help_text(field))
-        rows.append((topic_of(options, name), cells))
-    return rows
+def _rows_of(options: type[Options]) -> dict[str, Cells]:
+    """Return the cells of each option of a command, by its name, with the essential ones first."""
+    fields = {name: options.model_fields[name] for name in in_order(options)}
+    return {name: (f"`{name}`", _shown_default(field), help_text(field)) for name, field in fields.items()}
+
+
+def _section_of_train(train: type[Options]) -> list[str]:
+    """Return the lines on `train`, with a table for each topic."""
+    rows_of_topic = defaultdict(list)
+    for name, cells in _rows_of(train).items():
+        rows_of_topic[topic_of(train, name)].append(cells)
+
+    lines = ["## reroll train\n", f"{train.__doc__} Most runs need only the essentials.\n"]
+    for topic in sorted(rows_of_topic, key=topic_rank):
+        lines += [f"### {topic}\n", *_table(rows_of_topic[topic])]
+    return lines
+
+
+def _section_of_other(options: type[Options], train: type[Options]) -> list[str]:
+    """Return the lines on another command. Its options that mean what they do in `train` are only named."""
+    lines = [f"## reroll {options.command}\n", f"{options.__doc__}\n"]
+    if options.table:  # It takes another command's options.
+        return lines
+
+    rows = _rows_of(options)
+    rows_of_train = _rows_of(train)
+    shared = [name for name, cells in rows.items() if cells == rows_of_train.get(name)]
+    own_rows = [cells for name, cells in rows.items() if name not in shared]
+    if own_rows:
+        lines += _table(own_rows)
+    if shared:
+        names = ", ".join(f"`{name}`" for name in shared)
+        lines.append(f"As in [`train`](#reroll-train): {names}.\n")
+    return lines
 
 
 def page() -> str:
-    """Return the page: a section for each command's own options, and then one for each topic that commands share."""
-    lines = [HEAD]
-    commands_of_row: dict[str, dict[Cells, list[str]]] = defaultdict(lambda: defaultdict(list))
+    train = Options.commands["train"]
+    lines = [HEAD, *_section_of_train(train)]
     for command in COMMANDS:
-        options = Options.commands[command]
-        own_rows = []
-        for topic, cells in _rows_of(options):
-            if topic == OWN_TOPIC:
-                own_rows.append(cells)
-            else:
-                commands_of_row[topic][cells].append(command)
-        lines += [f"## reroll {command}\n", f"{options.__doc__}\n"]
-        if own_rows:
-            lines += _table(COLUMNS, own_rows)
-
-    for topic, shared in commands_of_row.items():
-        rows = [(*cells, ", ".join(commands)) for cells, commands in shared.items()]
-        lines += [f"## Shared: {topic.lower()}\n", *_table([*COLUMNS, "Commands"], rows)]
+        if command != "train":
+            lines += _section_of_other(Options.commands[command], train)
     return "\n".join(lines)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import reroll
 from tests import tiny
-from tests.rollouts.scripted import model_for, words_for
+from tests.rollouts.scripted import model_for, recite, spelt, words_for
 
 ROOT = Path(__file__).parents[1]
 NEED_MORE = ("fuzz.py", "capitals.py", "episode.py")  # These import atheris or verifiers, which no extra has.
@@ -42,11 +42,12 @@ def test_the_hooks_in_the_manual(tiny_model):
     assert [row["grad_norm"] > 0 for row in names["run"].metrics] == [True, True]
 
 
-def test_the_agent_in_the_manual():
+def test_the_agent_in_the_manual(monkeypatch):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)
-    rows = [{"question": "Anything?", "answer": ""}]
+    rows = [{"question": "Anything?", "answer": "Yes."}]
+    recite(monkeypatch, [spelt(words_for("qwen3"), "Yes.<|im_end|>")])
     job = {"model": model_for(words_for("qwen3")), "data": rows, "prompts_per_round": 1, "group_size": 2}
-    names = {"job": job | {"updates": 1, "max_new_tokens": 2}}
+    names = {"job": job | {"updates": 1, "max_new_tokens": 8}}
     exec(code, names)  # noqa: S102
     assert names["run"].metrics[0]["reward"] == 1
 

@@ -157,7 +157,7 @@ def test_functions_their_positional_arguments_and_flags_stay(cli, monkeypatch, c
     parameters = inspect.signature(function).parameters.values()
     assert [one.name for one in parameters if one.kind != one.KEYWORD_ONLY] == pinned["positional"]
     monkeypatch.setenv("COLUMNS", "400")
-    assert set(pinned["flags"]) <= set(re.findall(r"--[a-z0-9-]+", cli(command, "--help").out))
+    assert set(pinned["flags"]) <= set(re.findall(r"--[a-z0-9-]+", cli(command, "--help-all").out))
 
 
 def test_the_options_page_is_up_to_date():
@@ -167,12 +167,12 @@ def test_the_options_page_is_up_to_date():
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.name
 )
 def test_the_docs_use_flags_and_link_files_that_exist(page):
     text = page.read_text(encoding="utf-8").replace("\\\n", " ")
     for command, rest in re.findall(r"reroll ([a-z-]+)((?: [^`\n]*)? --[^`\n]*)", text):
         flags = {flag.replace("-", "_") for flag in re.findall(r" --([a-z-]+)", rest)}
-        assert flags <= {*Options.commands[command].model_fields, "json", "help"}
+        assert flags <= {*Options.commands[command].model_fields, "json", "help", "help_all"}
     for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
         assert (page.parent / link).exists(), link
