@@ -1,5 +1,6 @@
 import math
 
+import peft
 import pytest
 import torch
 
@@ -56,6 +57,27 @@ def test_prepacked_weights_change_nothing_and_are_not_kept(family):
         )
         oracle.drift(module, 0.01)
         oracle.drift(policy.module, 0.01)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("settings", [{}, {"use_rslora": True}, {"use_dora": True}])
+def test_prepacked_weights_hold_their_adapters(family, settings):
+    config = peft.LoraConfig(r=2, target_modules="all-linear", fan_in_fan_out=family == "gpt2", **settings)
+    adapted = peft.get_peft_model(tiny.model(family, hidden_size=256, intermediate_size=256), config)
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.05)
+    policy = tiny.policy(adapted, lora_rank=2)
+    with torch.profiler.profile() as profile:
+        ((one,),) = sample(policy, [Request([5, 6], 1, 0)], max_new_tokens=5)
+    merges = sum(event.name == "aten::addmm" for event in profile.events())
+    assert merges > 0 or "use_dora" in settings
+
+    with_adapters = oracle.row_scores(adapted, [5, 6], one.ids)[0].tolist()
+    with adapted.disable_adapter():
+        without = oracle.row_scores(adapted, [5, 6], one.ids)[0].tolist()
+    assert one.sampler_logp == pytest.approx(with_adapters, abs=1e-4)
+    assert one.sampler_logp != pytest.approx(without, abs=1e-2)
 
 
 def test_a_seed_gives_the_same_samples_however_rows_are_batched():

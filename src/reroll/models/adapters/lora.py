@@ -36,6 +36,19 @@ def own_layer(layer: Any) -> Any:
     return layer
 
 
+def low_rank_factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Return B and A if a layer computes just what its base layer would with B @ A added to its weight, else None."""
+    from peft.tuners.lora import Linear
+
+    if type(layer) is not Linear or layer.disable_adapters or layer.merged or len(layer.active_adapters) != 1:
+        return None
+    (name,) = layer.active_adapters
+    # A variant, such as DoRA, does more than add a product.
+    if name not in layer.lora_A or name in layer.lora_variant or layer.lora_B[name].bias is not None:
+        return None
+    return layer.lora_B[name].weight.detach() * layer.scaling[name], layer.lora_A[name].weight.detach()
+
+
 def config_of(model: Any) -> Any:
     """The PEFT config of a model's active adapter, whether PEFT or transformers put it there. None without one."""
     if not getattr(model, "peft_config", None):

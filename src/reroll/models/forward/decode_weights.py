@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from reroll.models import compat
+from reroll.models.adapters import lora
 from reroll.models.forward import experts
 from reroll.models.forward.runtime import Runtime
 from reroll.models.weights.swapping import swapped
@@ -88,15 +89,24 @@ def _weights_of_products(module: Any) -> set[Tensor]:
 def prepacked(network: nn.Module, rows: int) -> Iterator[None]:
     """Within this, linear layers on a CPU use weights laid out for products of about `rows` rows.
 
-    With few rows, a plain product spends most of its time laying the weights out again on every call.
+    With few rows, a plain product spends most of its time laying the weights out again on every call. An adapter is
+    merged into that copy of its layer's weight, which spares its two small products.
     """
-    layers = [layer for layer in network.modules() if _can_pack(layer)]
+    forwards = {}
+    merged_layers = set()
+    for layer in network.modules():  # A layer comes before those inside it.
+        factors = lora.low_rank_factors(layer)
+        if factors and _can_pack(layer.base_layer):
+            forwards[layer] = _packed_forward(layer.base_layer, rows, factors)
+            merged_layers.update(layer.modules())
+        elif _can_pack(layer) and layer not in merged_layers:
+            forwards[layer] = _packed_forward(layer, rows)
     try:
-        for layer in layers:
-            layer.forward = _packed_forward(layer, rows)
+        for layer, forward in forwards.items():
+            layer.forward = forward
         yield
     finally:
-        for layer in layers:
+        for layer in forwards:
             vars(layer).pop("forward", None)
 
 
@@ -112,9 +122,16 @@ def _can_pack(layer: nn.Module) -> bool:
     )
 
 
-def _packed_forward(layer: Any, rows: int) -> Callable[[Tensor], Tensor]:
-    """A function that computes what a linear layer does, from a copy of its weight laid out for `rows` rows."""
+def _packed_forward(
+    layer: Any, rows: int, factors: tuple[Tensor, Tensor] | None = None
+) -> Callable[[Tensor], Tensor]:
+    """A function that computes what a linear layer does, from a copy of its weight laid out for `rows` rows.
+
+    The product of `factors`, which are an adapter's, is added to that copy.
+    """
     weight = layer.get_parameter("weight").detach()
     if type(layer) is Conv1D:
         weight = weight.T
+    if factors:
+        weight = weight.addmm(*factors)
     return compat.prepacked_linear(weight, layer.bias, rows)
