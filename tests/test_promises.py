@@ -172,7 +172,7 @@ def test_the_options_page_is_up_to_date():
 def test_the_docs_use_flags_and_link_files_that_exist(page):
     text = page.read_text(encoding="utf-8").replace("\\\n", " ")
     for command, rest in re.findall(r"reroll ([a-z-]+)((?: [^`\n]*)? --[^`\n]*)", text):
-        flags = {flag.replace("-", "_") for flag in re.findall(r" --([a-z-]+)", rest)}
+        flags = {flag.replace("-", "_") for flag in re.findall(r" --(?:no-)?([a-z-]+)", rest)}
         assert flags <= {*Options.commands[command].model_fields, "json", "help", "help_all"}
     for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
         assert (page.parent / link).exists(), link

@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import json
+import os
 import pickle
 import struct
 import zlib
@@ -13,10 +14,13 @@ import datasets
 import numpy as np
 import pandas
 import PIL.Image
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 import reroll
 from reroll.data.layouts.config import DataConfig
+from reroll.data.readers import parquet_rows
 from reroll.data.splits import count_problems
 from reroll.errors import BadRow, InputError
 from reroll.images.image import Image
@@ -239,3 +243,17 @@ def test_a_users_code_gets_pixels_only_when_it_looks():
         unread.getpixel((0, 0))
     with pytest.raises(BadRow, match="missing"):
         as_image("one.png")
+
+
+def test_a_large_column_of_images_is_never_in_memory_at_once():
+    cells = [{"bytes": os.urandom(2**18), "path": None} for _ in range(256)]
+    pyarrow.parquet.write_table(pyarrow.table({"image": cells}), "large.parquet", write_batch_size=4)
+    size = os.path.getsize("large.parquet")
+    del cells
+
+    before = pyarrow.total_allocated_bytes()
+    with open("large.parquet", "rb") as file:
+        metadata = pyarrow.parquet.read_metadata(file)
+        batches = parquet_rows._unexpanded_batches(file, metadata, group_index=0, max_rows=256)
+        held = [pyarrow.total_allocated_bytes() - before for _ in batches]
+    assert 0 < max(held) < size / 4

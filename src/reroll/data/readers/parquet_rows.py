@@ -11,6 +11,7 @@ _STREAMED = {"buffer_size": 2**16, "pre_buffer": False}  # Else a column's whole
 _ROWS_A_BATCH = 1024
 _BYTES_A_BATCH = 8 * 2**20  # Rows that hold images are read fewer at a time.
 _LEAST_BYTES_A_VALUE = 8
+_LEAST_BYTES_AN_IMAGE = 1024
 
 
 def parquet_rows(file: IO[bytes], size: int, name: str, max_rows: int | None) -> Iterator[Row]:
@@ -85,8 +86,9 @@ def _unexpanded_batches(file: IO[bytes], metadata: Any, group_index: int, max_ro
         chunk = group.column(column)
         if chunk.physical_type != "BYTE_ARRAY":
             continue
-        if any("DELTA" in encoding for encoding in chunk.encodings):
-            # Arrow cannot keep these as a dictionary, so only a few rows are expanded at once.
+        if any("DELTA" in encoding for encoding in chunk.encodings) or _holds_many_images(chunk):
+            # Arrow cannot keep the former as a dictionary, and one of the latter would grow to the whole column. So
+            # only a few rows are expanded at once.
             batch_size = min(batch_size, 8)
         else:
             dictionary_columns.append(chunk.path_in_schema)
@@ -95,6 +97,12 @@ def _unexpanded_batches(file: IO[bytes], metadata: Any, group_index: int, max_ro
         file, metadata=metadata, read_dictionary=dictionary_columns, **_STREAMED
     )
     yield from reader.iter_batches(min(max_rows, batch_size), row_groups=[group_index], use_threads=False)
+
+
+def _holds_many_images(chunk: Any) -> bool:
+    """Whether a column's chunk is large in the file itself, and each of its values too."""
+    stored_bytes = int(chunk.total_compressed_size)
+    return stored_bytes >= max(_BYTES_A_BATCH, chunk.num_values * _LEAST_BYTES_AN_IMAGE)
 
 
 def _expanded_bytes(array: Any) -> int:

@@ -4,8 +4,8 @@ transformers saves both in the form of its present version. Older versions and o
 converter, misread that form or refuse it, while they read the files that the model was published with.
 """
 
-import copy
 import json
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,8 +67,10 @@ class Originals:
 
     def _as_read(self, config: Json) -> Json:
         """Return every setting that transformers takes from a config, under its present name and with defaults."""
-        with quietly():
-            opened = self.config_class.from_dict(copy.deepcopy(config))
+        # It goes through a file, since transformers spells some numbers there in a way of its own.
+        with tempfile.TemporaryDirectory() as folder, quietly():
+            _write_json(Path(folder, _CONFIG), config)
+            opened = self.config_class.from_json_file(Path(folder, _CONFIG))
         return dict(json.loads(opened.to_json_string(use_diff=False)))
 
     def _restore_tokenizer(self, folder: Path) -> None:
