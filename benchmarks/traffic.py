@@ -116,5 +116,5 @@ def _meta_runner(config: Any) -> ModelRunner:
     )
     source = ModelSource("meta", config, None, frozenset())
     findings = Findings(paged_cache=cache, states=states)
-    runtime = Runtime(module, source, Placement(_META, _DTYPE), _DTYPE, findings, KERNELS)
+    runtime = Runtime(module, source, Placement(_META, _DTYPE), _DTYPE, findings=findings, kernels=KERNELS)
     return ModelRunner(runtime, Distribution(), prefill_tokens=0)

@@ -190,5 +190,6 @@ def test_a_hybrids_compiled_layers_serve_every_shape(device, family, monkeypatch
         )
         policy.score(batch).logp.sum().backward()
         calls.add(len(runs))
-    # The scan cuts its layer into three compiled parts. A part that fell back to running eagerly would be missing.
-    assert calls == {2 if family == "lfm2" else 4}
+    # The scan cuts each of the three functions around it in two. A part that fell back to running eagerly would be
+    # missing.
+    assert calls == {2 if family == "lfm2" else 7}
