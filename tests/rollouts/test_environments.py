@@ -121,7 +121,8 @@ def test_credit_by_turn_on_a_worked_example():
         slow("llama", {"advantage": "reinforce++", "credit": "turn"}),
         slow("llama", {"advantage": "grpo", "correction": "ppo", "ratio": "token"}),
         slow("lfm2", {"advantage": "gprs"}),
-        slow("falcon_h1", {"advantage": "gprs", "prompts_per_round": 24}),  # With fewer, noise hides its gain.
+        # With smaller rounds, noise hides this one's gain.
+        slow("falcon_h1", {"advantage": "gprs", "prompts_per_round": 24}),
     ],
 )
 def test_every_way_to_train_raises_the_reward(family, options):

@@ -93,7 +93,7 @@ def prepacked(network: nn.Module, rows: int) -> Iterator[None]:
     merged into that copy of its layer's weight, which spares its two small products.
     """
     forwards = {}
-    merged_layers = set()
+    merged_layers: set[nn.Module] = set()
     for layer in network.modules():  # A layer comes before those inside it.
         factors = lora.low_rank_factors(layer)
         if factors and _can_pack(layer.base_layer):
@@ -110,7 +110,7 @@ def prepacked(network: nn.Module, rows: int) -> Iterator[None]:
             vars(layer).pop("forward", None)
 
 
-def _can_pack(layer: nn.Module) -> bool:
+def _can_pack(layer: Any) -> bool:
     """Whether this is a large, plain linear layer in fp32 on a CPU, whose weight torch can lay out ahead."""
     weight = getattr(layer, "weight", None)
     return (
